@@ -12,7 +12,7 @@ WRITE_DOCS := PYTHONPATH=tests $(BIN)/python -m releases.write_docs
 # Without bytecode, every process would compile torch and vLLM again as it imports them.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint test-slow test-releases test-gpu docs
+.PHONY: demo test lint test-slow test-releases test-gpu test-sanitizer docs
 
 demo: $(INSTALLED)
 	@PYTHONPATH=tests $(BIN)/python -m harness.demo
@@ -38,7 +38,14 @@ docs: $(INSTALLED)
 test-gpu: $(INSTALLED)
 	@$(BIN)/python -c "import sys, torch; \
 	torch.cuda.is_available() or sys.exit('make test-gpu needs an NVIDIA GPU, and torch finds none')"
-	$(BIN)/python -m pytest -m gpu
+	$(BIN)/python -m pytest -m "gpu or any_device"
+
+# With each tensor in its own allocation. The pattern names the Triton kernels.
+test-sanitizer: $(INSTALLED)
+	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 \
+	--kernel-name 'regex=^_[a-z]' $(BIN)/python -m pytest -m any_device -k "not growing_chunks" \
+	tests/hostile tests/kernels/test_attention.py tests/kernels/test_indexer.py \
+	tests/kernels/test_sharding.py tests/ampere/test_far_pools.py
 
 $(BIN)/uv:
 	$(PYTHON) -m venv .venv

@@ -17,3 +17,8 @@ if not HAS_GPU:
 def device():
     """Kernel tests run on the GPU if there is one, and otherwise in Triton's interpreter."""
     return torch.device("cuda" if HAS_GPU else "cpu")
+
+
+def pytest_itemcollected(item):
+    if "device" in item.fixturenames:
+        item.add_marker("any_device")

@@ -3,12 +3,10 @@
 import pytest
 from harness.memcheck import checked_addresses
 from hostile.test_far_offsets import spread
-from hostile.tools import also_on_gpu, assert_same_effects, effects_of
+from hostile.tools import assert_same_effects, effects_of
 
 from glm5_sm120_patch.kernels.ampere import hadamard, pools, samples
 from glm5_sm120_patch.kernels.samples import Sampler
-
-pytestmark = also_on_gpu
 
 
 def in_last_block(destination):

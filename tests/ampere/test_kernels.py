@@ -25,8 +25,6 @@ KERNEL_CASES = [
     "SM80 latents: bfloat16, split-half indexer, fp8 cache",
 ]
 FLASH_CASES = [name for name in cases.COMMON if "Flash" in name]
-# Without a mark a test runs on whatever is there; this one is also picked by `-m gpu`.
-also_on_gpu = [pytest.mark.gpu] if torch.cuda.is_available() else []
 
 
 @triton.jit
@@ -35,7 +33,7 @@ def _encode_kernel(values, out, BLOCK: tl.constexpr):
     tl.store(out + offsets, encode.to_e4m3(tl.load(values + offsets)))
 
 
-@pytest.mark.parametrize("low_bits", [pytest.param(b, marks=also_on_gpu) for b in (0, 1, 0xFFFF)])
+@pytest.mark.parametrize("low_bits", [0, 1, 0xFFFF])
 def test_the_encoder_rounds_as_torch_on_and_beside_every_tie(device, low_bits):
     bits = (torch.arange(-(1 << 15), 1 << 15, dtype=torch.int32, device=device) << 16) | low_bits
     values = bits.view(torch.float32)
@@ -98,7 +96,7 @@ def test_that_check_notices_a_pool_in_the_wrong_order(device, name):
     assert not effects.error(*results).is_acceptable
 
 
-@pytest.mark.parametrize("chunks", [pytest.param(c, marks=also_on_gpu) for c in ("1356", "9231")])
+@pytest.mark.parametrize("chunks", ["1356", "9231"])
 def test_decoding_in_any_steps_caches_what_prefill_does(device, chunks):
     whole = samples.whole_pools(Sampler(device), 4, is_masked=False)
     cache, pool_slots = whole["destination"]

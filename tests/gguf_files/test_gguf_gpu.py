@@ -13,18 +13,21 @@ LIMIT = 3 * ROUNDING_LIMIT["bfloat16"]
 
 
 @pytest.fixture(scope="module")
-def engines(tmp_path_factory):
-    if gpu.architecture() is None:
-        pytest.fail("these tests need an NVIDIA GPU, and torch finds none", pytrace=False)
-    return GgufPool(ON_GPU, *map(tmp_path_factory.mktemp, ("gguf-models", "gguf-engines")))
+def engines(request, tmp_path_factory):
+    folders = map(tmp_path_factory.mktemp, ("gguf-models", "gguf-engines"))
+    pool = GgufPool(ON_GPU, *folders, gpu.engines_at_once())
+    for item in request.session.items:
+        if item.module is request.module:
+            pool.start(item.callspec.params["name"])
+    return pool
 
 
 @pytest.mark.parametrize("name", ON_GPU)
-def test_log_probabilities_agree_within_and_past_the_top_k(engines, name):
+def test_log_probabilities_agree_within_and_past_the_top_k(engines, name, record_property):
     engine = engines.wait_for(name)
     ours = engine.judge.distances(engine.batch("scored"))
     dense = engine.dense_judge.distances(engine.batch("scored"))
-    print(f"{name}: {ours}; from dense attention: {dense}")
+    record_property("figures", {"ours": ours, "from_dense": dense})
     assert engine.worker.graph_replays > 0
     assert {"attention", "paged_logits"} <= set(engine.worker.captured_launches)
     assert ours.within_top_k < LIMIT
@@ -32,6 +35,9 @@ def test_log_probabilities_agree_within_and_past_the_top_k(engines, name):
     assert ours.decoded < dense.past_top_k
 
 
-def test_proposals_are_the_reference_drafts(engines):
-    engine = engines.wait_for("k-quants-mtp")
-    assert engine.judge.draft_quality(engine.batch("scored")[:2]).regret < LIMIT
+@pytest.mark.parametrize("name", ["k-quants-mtp"])
+def test_proposals_are_the_reference_drafts(engines, name, record_property):
+    engine = engines.wait_for(name)
+    drafts = engine.judge.draft_quality(engine.batch("scored")[:2])
+    record_property("figures", drafts)
+    assert drafts.regret < LIMIT

@@ -14,7 +14,6 @@ from gpu_engine.scenarios import BASELINES, SCENARIOS
 from harness import gpu
 from harness.engine.pool import Pool
 
-MEMORY_PER_ENGINE = 5 << 30
 FIGURES = pytest.StashKey[dict]()
 
 
@@ -27,10 +26,7 @@ def output_folder(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def gpu_engines(request, tmp_path_factory, output_folder):
-    if gpu.architecture() is None:
-        pytest.fail("these tests need an NVIDIA GPU, and torch finds none", pytrace=False)
-    at_once = torch.cuda.get_device_properties(0).total_memory // MEMORY_PER_ENGINE
-    pool = Pool(SCENARIOS, tmp_path_factory.mktemp("models"), output_folder, max(1, at_once))
+    pool = Pool(SCENARIOS, tmp_path_factory.mktemp("models"), output_folder, gpu.engines_at_once())
     for item in request.session.items:
         if "gpu_engines" in item.fixturenames and not item.get_closest_marker("skip"):
             name = item.callspec.params["engine"]

@@ -68,14 +68,16 @@ def _quantised(form, gemms, base=OURS, **changes):
 # Hopper runs Marlin from PTX, and 0.35's is too new for a CUDA 13.0 driver.
 _LEGACY_MARLIN = {"gemms": "marlin", "release": LEGACY_MODEL_CODE}
 _GLM52 = {"model": GLM52, "batches": SCORED | DRAFTED}
+_COLD = replace(OURS, faults=(*OURS.faults, "empty_triton_cache"))
 # Without prefix caching, chunks of this size start inside the indexer's pools.
 _MID_POOL = BF16 | {"max_num_batched_tokens": 2047, "enable_prefix_caching": False}
+_FLASH = replace(OURS, model=FLASH, batches=SCORED, engine_args=_MID_POOL)
 _FLASH_DRAFTING = {"model": FLASH, "batches": SCORED | DRAFTED, "engine_args": FP8 | mtp(2)}
 SCENARIOS = {
     "served": replace(OURS, over_http=True),
     "fp8-cache": replace(OURS, engine_args=FP8),
     "legacy": replace(OURS, release=LEGACY_MODEL_CODE),
-    "glm52": replace(OURS, **_GLM52, engine_args={"kv_cache_dtype": "fp8", **mtp(2)}),
+    "glm52": replace(_COLD, **_GLM52, engine_args={"kv_cache_dtype": "fp8", **mtp(2)}),
     # One draft token and two take different paths through the indexer.
     "glm52-legacy": replace(
         OURS,
@@ -91,15 +93,19 @@ SCENARIOS = {
     "nvfp4-marlin": _quantised("nvfp4", **_LEGACY_MARLIN),
     **{f"sm{sm}": replace(OURS, sm=sm) for sm in OLDER_SMS},
     **{f"sm{sm}-fp8-cache": replace(OURS, sm=sm, engine_args=FP8) for sm in OLDER_SMS},
-    "sm80-glm52": replace(OURS, **_GLM52, sm=80, engine_args={"kv_cache_dtype": "fp8", **mtp(2)}),
+    "sm80-glm52": replace(_COLD, **_GLM52, sm=80, engine_args={"kv_cache_dtype": "fp8", **mtp(2)}),
     "sm80-legacy": replace(OURS, sm=80, release=LEGACY_MODEL_CODE),
     "sm80-int4": _quantised("int4", "triton", sm=80),
     "sm80-int4-marlin": _quantised("int4", **_LEGACY_MARLIN, sm=80),
     # vLLM offers Marlin for FP8 weights only to cards without fp8.
     "sm80-block-fp8-marlin": _quantised("fp8", **_LEGACY_MARLIN, sm=80),
-    "flash": replace(OURS, model=FLASH, batches=SCORED, engine_args=_MID_POOL),
-    "sm80-flash": replace(OURS, **_FLASH_DRAFTING, sm=80),
+    "flash": _FLASH,
+    "sm80-flash-bf16": replace(_FLASH, sm=80),
+    "sm80-flash": replace(_COLD, **_FLASH_DRAFTING, sm=80),
     "flash-drafting": replace(OURS, **_FLASH_DRAFTING),
+    "flash-ignores-top-k": replace(
+        _FLASH, faults=("ignore_top_k",), engine_args=_MID_POOL | {"enforce_eager": True}
+    ),
     "absent": replace(OURS, mode=None),
     "stock": STOCK,
     "stock-fp8-cache": replace(STOCK, engine_args=LIKE_FOR_LIKE | FP8),
@@ -107,6 +113,10 @@ SCENARIOS = {
     "stock-nvfp4": _quantised("nvfp4", "emulation", STOCK),
     "stock-block-fp8": _quantised("fp8", "triton", STOCK),
     "stock-glm52": replace(STOCK, **_GLM52, engine_args=LIKE_FOR_LIKE | FP8 | mtp(2)),
+    # In one chunk, because stock pools wrongly when a chunk starts inside a pool.
+    "stock-flash": replace(
+        STOCK, model=FLASH, engine_args=LIKE_FOR_LIKE | _MID_POOL | {"max_num_batched_tokens": 8192}
+    ),
 }
 # The same model and cache format on stock vLLM, on Hopper as it is.
 BASELINES = {
@@ -121,8 +131,10 @@ BASELINES = {
     **{f"sm{sm}-fp8-cache": "stock-fp8-cache" for sm in OLDER_SMS},
     "sm80-glm52": "stock-glm52",
     "sm80-legacy": "stock-legacy",
+    "flash": "stock-flash",
+    "sm80-flash-bf16": "stock-flash",
 }
-PATCHED = [name for name, scenario in SCENARIOS.items() if scenario.mode]
+PATCHED = [name for name, s in SCENARIOS.items() if s.mode and "ignore_top_k" not in s.faults]
 AS_OLDER_CARDS = [name for name in SCENARIOS if name.startswith("sm8")]
 AS_SM80 = [name for name in AS_OLDER_CARDS if SCENARIOS[name].sm == 80]
 # Their GEMMs also round the activations, which transformers does not.

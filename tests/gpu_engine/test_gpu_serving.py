@@ -46,6 +46,7 @@ def test_every_launched_kernel_fits_sm120(engine, measured):
 @on_engines(*PATCHED)
 def test_no_request_waits_for_one_of_our_kernels_to_compile(engine, measured):
     measured(warm_up=re.findall(r"kernels warmed up in (.*)\.", engine.outcome.log))
+    measured(our_start_up_seconds=engine.worker.start_up_seconds)
     assert engine.worker.late_variants == []
 
 

@@ -21,16 +21,26 @@ pytestmark = pytest.mark.gpu
 TIMES_STOCK = 1.25
 
 
-@on_engines(*(name for name in PATCHED if name not in ROUNDING_ACTIVATIONS))
-def test_prompts_and_decoding_agree_with_transformers(engine, measured):
-    """For a quantised checkpoint transformers runs the dequantised weights."""
+def assert_agreement(engine, measured):
     ours = engine.judge.distances(engine.batch("scored"))
     dense = engine.dense_judge.distances(engine.batch("scored"))
     measured(cache=engine.worker.cache_dtype, distances=ours, distances_from_dense=dense)
     assert ours.within_top_k < ROUNDING_LIMIT[engine.worker.cache_dtype]
-    assert ours.past_top_k < SHARE_OF_DENSE_LIMIT * dense.past_top_k
+    assert ours.past_top_k < SHARE_OF_DENSE_LIMIT * dense.past_top_k, "past the top-k"
     # Not dense.decoded: half of these come just past the top-k, where sparsity changes little.
     assert ours.decoded < SHARE_OF_DENSE_LIMIT * dense.past_top_k
+
+
+@on_engines(*(name for name in PATCHED if name not in ROUNDING_ACTIVATIONS))
+def test_prompts_and_decoding_agree_with_transformers(engine, measured):
+    """For a quantised checkpoint transformers runs the dequantised weights."""
+    assert_agreement(engine, measured)
+
+
+@on_engines("flash-ignores-top-k")
+def test_an_engine_that_ignores_the_top_k_fails_that_check(engine, measured):
+    with pytest.raises(AssertionError, match="past the top-k"):
+        assert_agreement(engine, measured)
 
 
 @on_engines(*ROUNDING_ACTIVATIONS)

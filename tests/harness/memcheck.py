@@ -5,6 +5,7 @@ In the interpreter every address is checked as well, which shows any stray acces
 """
 
 import contextlib
+import os
 from collections import Counter, defaultdict
 from unittest import mock
 
@@ -16,6 +17,8 @@ from triton.runtime import interpreter
 from triton.runtime.jit import JITFunction
 
 INTERPRETED = triton.knobs.runtime.interpret
+# compute-sanitizer is run with each tensor in its own allocation, which guards would widen.
+SANITIZED = "PYTORCH_NO_CUDA_MEMORY_CACHING" in os.environ
 # NaN as e4m3, fp16, bf16 and fp32. As an integer it is huge, where 0xFF bytes would be a valid -1.
 _POISON = 0x7FFF
 _GUARD_BYTES = 1 << 16
@@ -29,7 +32,8 @@ class StrayAccess(AssertionError):
 @contextlib.contextmanager
 def memcheck():
     """Yields the interpreter's count of work, as `checked_addresses` does."""
-    with checked_addresses() as work, guard_regions(), _PoisonedAllocations():
+    guards = contextlib.nullcontext() if SANITIZED else guard_regions()
+    with checked_addresses() as work, guards, _PoisonedAllocations():
         yield work
 
 

@@ -3,12 +3,11 @@
 import pytest
 import torch
 from harness.memcheck import memcheck
-from hostile.tools import also_on_gpu, assert_matches_twin
+from hostile.tools import assert_matches_twin
 
 from glm5_sm120_patch import kernels
 from glm5_sm120_patch.kernels.samples import SCALE
 
-pytestmark = also_on_gpu
 CONTEXT, HELD = 130, 192
 
 

@@ -6,14 +6,13 @@ from unittest import mock
 import pytest
 import torch
 from harness.memcheck import checked_addresses
-from hostile.tools import also_on_gpu, assert_matches_twin, assert_same_effects, effects_of
+from hostile.tools import assert_matches_twin, assert_same_effects, effects_of
 from torch.utils import _pytree as tree
 
 from glm5_sm120_patch import kernels
 from glm5_sm120_patch.kernels.ampere import latents, queries, samples
 from glm5_sm120_patch.kernels.samples import SCALE, Sampler
 
-pytestmark = also_on_gpu
 NO_RESERVE = 0x4000  # Linux's flag; Python names it only from 3.13
 EMPTY = torch.empty
 

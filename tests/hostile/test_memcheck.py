@@ -5,11 +5,10 @@ import torch
 import triton
 import triton.language as tl
 from harness.memcheck import StrayAccess, checked_addresses, guard_regions, memcheck
-from hostile.tools import also_on_gpu, interpreter_only
+from hostile.tools import interpreter_only
 
 from glm5_sm120_patch.kernels import cases
 
-pytestmark = also_on_gpu
 ROWS, WIDTH, STRIDE = 2, 4, 8
 # In elements from the tensor's start. The third is inside its storage, but between its rows.
 strays = pytest.mark.parametrize("stray", [-1, STRIDE + WIDTH, WIDTH], ids=str)

@@ -4,14 +4,13 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from harness.memcheck import memcheck, poison
-from hostile.tools import also_on_gpu, assert_matches_twin, effects_of, same_bytes
+from harness.memcheck import SANITIZED, memcheck, poison
+from hostile.tools import assert_matches_twin, effects_of, same_bytes
 
 from glm5_sm120_patch import kernels
 from glm5_sm120_patch.kernels.ampere import latents, queries, samples
 from glm5_sm120_patch.kernels.samples import SCALE, Sampler
 
-pytestmark = also_on_gpu
 REAL, CAPTURED = 6, 8
 # What the spare rows' integers hold. None leaves the last step's, whose blocks are since freed.
 spare_rows = pytest.mark.parametrize("spare", [None, 0, -1, 2**31 - 1], ids=str)
@@ -19,7 +18,7 @@ spare_rows = pytest.mark.parametrize("spare", [None, 0, -1, 2**31 - 1], ids=str)
 
 def replays(device, launch, next_step):
     """The results of `launch`, as recorded before `next_step` changed its inputs."""
-    if device.type == "cuda":
+    if device.type == "cuda" and not SANITIZED:  # a capture needs torch's caching allocator
         launch()  # compiles
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph):

@@ -3,12 +3,11 @@
 import pytest
 import torch
 from harness.memcheck import checked_addresses, memcheck
-from hostile.tools import also_on_gpu, interpreter_only
+from hostile.tools import interpreter_only
 
 from glm5_sm120_patch import kernels
 from glm5_sm120_patch.kernels.samples import SCALE, Sampler
 
-pytestmark = also_on_gpu
 LIMITS = (1 << 15, 1 << 20)
 
 

@@ -3,7 +3,6 @@
 import pytest
 import torch
 from harness.memcheck import memcheck
-from hostile.tools import also_on_gpu
 
 from glm5_sm120_patch import kernels
 from glm5_sm120_patch.kernels import accuracy, formats, reference
@@ -11,7 +10,6 @@ from glm5_sm120_patch.kernels.ampere import latents, samples
 from glm5_sm120_patch.kernels.ampere.operands import Destination
 from glm5_sm120_patch.kernels.samples import Sampler
 
-pytestmark = also_on_gpu
 E4M3_ROUNDING = 2e-3  # as a dissimilarity: about three times what rounding alone gives
 
 

@@ -7,8 +7,6 @@ from harness.memcheck import INTERPRETED
 from glm5_sm120_patch.kernels import accuracy, reference
 from glm5_sm120_patch.kernels.ampere import effects
 
-# Without a mark a test runs on whatever is there; these are also picked by `-m gpu`.
-also_on_gpu = [pytest.mark.gpu] if torch.cuda.is_available() else []
 interpreter_only = pytest.mark.skipif(not INTERPRETED, reason="needs Triton's interpreter")
 either_cache = pytest.mark.parametrize("cache_dtype", [torch.bfloat16, torch.uint8], ids=str)
 

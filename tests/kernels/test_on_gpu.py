@@ -63,6 +63,24 @@ def test_paged_logits_at_a_million_tokens(sampler):
     assert accuracy.logits_error(logits, twin).is_acceptable
 
 
+@pytest.mark.parametrize("cache_dtype", [torch.bfloat16, torch.uint8], ids=str)
+@pytest.mark.parametrize("tokens", [2, 300])
+def test_attention_at_a_million_tokens(sampler, tokens, cache_dtype):
+    """Two requests of that length on pages shuffled over a cache of more than 2^31 bytes."""
+    pages = (1 << 20) // 64
+    cache = torch.cat([sampler.cache(pages // 8, cache_dtype) for _ in range(32)])
+    lookup = {
+        "block_table": sampler.normal(len(cache)).argsort()[: 2 * pages].int().view(2, pages),
+        "requests": sampler.integers(2, tokens),
+    }
+    indices = sampler.integers(1 << 20, tokens, 2048)
+    indices[:, 0] = (1 << 20) - 1
+    arguments = sampler.query(tokens, 8), cache, indices, SCALE
+    result, twin = (module.sparse_mla(*arguments, **lookup) for module in (kernels, reference))
+    assert cache.nbytes > 2**31
+    assert accuracy.attention_error(result, twin).is_acceptable
+
+
 def test_new_lengths_widths_and_strides_compile_nothing(sampler, monkeypatch):
     cache = sampler.cache(8, torch.uint8)
 

@@ -12,6 +12,6 @@ from harness import gpu
 )
 def size(request):
     """Each test here runs in full on a GPU, and scaled down on CPU tensors."""
-    if request.param == "gpu" and gpu.architecture() is None:
-        pytest.fail("these tests need an NVIDIA GPU, and torch finds none", pytrace=False)
+    if request.param == "gpu":
+        gpu.require()
     return request.param

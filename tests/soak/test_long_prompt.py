@@ -43,11 +43,13 @@ SCENARIOS = {
 
 @pytest.fixture(scope="module")
 def engines(tmp_path_factory):
-    return Pool(SCENARIOS, tmp_path_factory.mktemp("models"), tmp_path_factory.mktemp("engines"))
+    return Pool(SCENARIOS, *map(tmp_path_factory.mktemp, ("models", "engines")), at_once=2)
 
 
 @pytest.fixture
 def engine(size, engines):
+    if size == "gpu" and gpu.architecture() == gpu.HOPPER:
+        engines.start("stock")
     return engines.wait_for(size)
 
 
@@ -81,12 +83,13 @@ def test_its_start_agrees_with_transformers(engine):
     assert ours.past_top_k < dense.past_top_k
 
 
-def test_decoding_at_its_end_agrees_with_prefill(engine):
-    limit = SHARE_OF_DENSE_LIMIT * distance_without_far_context(engine)
-    assert decode_to_prefill(engine.batch("whole")) < limit
+def test_decoding_at_its_end_agrees_with_prefill(engine, record_property):
+    distance, lost = decode_to_prefill(engine.batch("whole")), distance_without_far_context(engine)
+    record_property("figures", {"distance": distance, "without_far_context": lost})
+    assert distance < SHARE_OF_DENSE_LIMIT * lost
 
 
-def test_its_end_agrees_with_a_peer(size, engine, engines):
+def test_its_end_agrees_with_a_peer(size, engine, engines, record_property):
     """transformers cannot hold the full size, so there the peer is stock vLLM on Hopper."""
     if size == "cpu":
         expected = engine.judge.reference.log_probs(engine.batch("whole")[0].prompt)
@@ -94,5 +97,6 @@ def test_its_end_agrees_with_a_peer(size, engine, engines):
         expected = scores(engines.wait_for("stock"))
     else:
         pytest.skip("this compares with stock vLLM on Hopper, and needs an H100 or H200")
-    limit = SHARE_OF_DENSE_LIMIT * distance_without_far_context(engine)
-    assert distance_at_the_end(engine, expected) < limit
+    distance, lost = distance_at_the_end(engine, expected), distance_without_far_context(engine)
+    record_property("figures", {"distance": distance, "without_far_context": lost})
+    assert distance < SHARE_OF_DENSE_LIMIT * lost

@@ -27,7 +27,8 @@ def test_our_kernels_answer_every_request_that_waits(soaked):
     assert {"attention", "prefill_logits", "paged_logits"} <= set(soaked.engine.worker.launches)
 
 
-def test_requests_are_preempted_and_hit_the_prefix_cache(soaked):
+def test_requests_are_preempted_and_hit_the_prefix_cache(soaked, record_property):
+    record_property("figures", {n: rise for n, rise in soaked.counted.items() if "_total" in n})
     assert soaked.counted["num_preemptions_total"] > 0
     # Unlike prefix_cache_hits, this counts only what the model was really spared.
     assert soaked.counted["prompt_tokens_cached_total"] > 0
@@ -51,14 +52,15 @@ def test_no_kernel_of_ours_compiles_after_start_up(soaked):
     assert soaked.engine.worker.late_variants == []
 
 
-def test_memory_levels_off(soaked):
+def test_memory_levels_off(soaked, record_property):
     half = len(soaked.memory) // 2
     early, late = max(soaked.memory[:half]), max(soaked.memory[half:])
+    record_property("figures", {"steps": len(soaked.memory), "early": early, "late": late})
     assert early > 0
     assert late - early <= LATE_GROWTH_LIMIT
 
 
-def test_the_replies_agree_with_transformers(soaked):
+def test_the_replies_agree_with_transformers(soaked, record_property):
     """The last ones, whose cache blocks have had the most owners."""
     engine = soaked.engine
     long = [r for r in soaked.replies if len(r.request.prompt) > engine.judge.top_k * 3 // 2]
@@ -67,6 +69,7 @@ def test_the_replies_agree_with_transformers(soaked):
         for reply in long[-JUDGED_REPLIES:]
     ]
     ours, dense = engine.judge.distances(completions), engine.dense_judge.distances(completions)
+    record_property("figures", {"ours": ours, "from_dense": dense})
     assert ours.decoded < SHARE_OF_DENSE_LIMIT * dense.decoded
 
 
@@ -74,12 +77,14 @@ def test_a_prompt_within_the_top_k_gets_the_very_same_answer_afterwards(soaked):
     assert soaked.after[0] == soaked.before[0]
 
 
-def test_a_prompt_past_the_top_k_gets_the_same_answer_afterwards(soaked):
+def test_a_prompt_past_the_top_k_gets_the_same_answer_afterwards(soaked, record_property):
     """On a GPU vLLM's top-k comes in no fixed order, so sums round differently and ties flip."""
     before, after = soaked.before[1], soaked.after[1]
     rounding = ROUNDING_LIMIT["bfloat16"] if soaked.engine.scenario.device == "cuda" else 0
     scores = zip(before.prompt_log_probs, after.prompt_log_probs, strict=True)
-    assert fmean(abs(a - b) for a, b in scores) <= rounding
+    distance = fmean(abs(a - b) for a, b in scores)
+    record_property("figures", {"distance": distance, "same": before.tokens == after.tokens})
+    assert distance <= rounding
     for step, (a, b) in enumerate(zip(before.log_probs, after.log_probs, strict=True)):
         assert abs(a - b) <= 10 * rounding
         if before.tokens[step] != after.tokens[step]:

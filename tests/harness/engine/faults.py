@@ -6,6 +6,7 @@ import json
 import os
 import re
 import sys
+import tempfile
 from functools import partial
 from pathlib import Path
 
@@ -107,7 +108,7 @@ def _whole_contexts(metadata):
     queries, lengths = metadata.query_start_loc.diff().tolist(), metadata.seq_lens.tolist()
     last = torch.cat([torch.arange(n - q, n) for q, n in zip(queries, lengths, strict=True)])
     positions = torch.arange(max(lengths), dtype=torch.int32)
-    return torch.where(positions <= last[:, None], positions, -1)
+    return torch.where(positions <= last[:, None], positions, -1).to(metadata.seq_lens.device)
 
 
 def skip_dcp_merge():
@@ -140,7 +141,14 @@ def lose_final_norm():
         wrap_function_wrapper(module, "Loader._stream", stream)
 
 
+def empty_triton_cache():
+    root = Path(os.environ["VLLM_CACHE_ROOT"])
+    root.mkdir(parents=True, exist_ok=True)
+    os.environ["TRITON_CACHE_DIR"] = tempfile.mkdtemp(dir=root)
+
+
 FAULTS = {
+    "empty_triton_cache": empty_triton_cache,
     "lose_final_norm": lose_final_norm,
     "skip_dcp_merge": skip_dcp_merge,
     "import_in_front_end": import_in_front_end,

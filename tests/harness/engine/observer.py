@@ -6,6 +6,7 @@ A file, because under `vllm serve` the worker is another process, and it is kill
 import json
 import os
 import sys
+import time
 from collections import Counter
 from dataclasses import asdict
 from pathlib import Path
@@ -42,6 +43,7 @@ class _Observer:
         self.folder = folder
         self.launches = Counter()
         self.captured_launches = Counter()
+        self.seconds_in_launches = 0.0
         self.graph_replays = 0
         self.shared_memory = 0
         self.fp8_kernels = set()
@@ -49,8 +51,11 @@ class _Observer:
         self.variants, self.start_up_variants = set(), None
 
     def launch(self, run, kernel, args, kwargs):
+        started = time.monotonic()
         compiled = run(*args, **kwargs)
         module = kernel.fn.__module__
+        if module.startswith(KERNELS) and self.start_up_variants is None:
+            self.seconds_in_launches += time.monotonic() - started
         if any("float8" in str(getattr(a, "dtype", "")) for a in (*args, *kwargs.values())):
             self.fp8_kernels.add(kernel.fn.__name__)
         if module.startswith(KERNELS) and not kwargs.get("warmup"):
@@ -106,6 +111,7 @@ class _Observer:
             status=package and package.status(),
             launches=dict(self.launches),
             captured_launches=dict(self.captured_launches),
+            start_up_seconds=self.seconds_in_launches,
             graph_replays=self.graph_replays,
             shared_memory=self.shared_memory,
             fp8_kernels=sorted(self.fp8_kernels),

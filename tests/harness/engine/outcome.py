@@ -30,6 +30,7 @@ class Worker:
     status: dict | None
     launches: dict[str, int]  # by module of glm5_sm120_patch.kernels
     captured_launches: dict[str, int]  # those among them that went into a CUDA graph
+    start_up_seconds: float  # spent compiling, loading and launching our kernels
     graph_replays: int
     shared_memory: int  # the most that any of our kernels asked for; 0 in the interpreter
     fp8_kernels: list[str]  # Triton kernels, whoever's, that were launched on an fp8 tensor

@@ -45,20 +45,31 @@ class Pool:
 
     def start(self, name):
         """Does not wait, so up to `at_once` engines can run side by side."""
-        if name in self._runs:
-            return
-        scenario = self.scenarios[name]
-        if scenario.model not in self._checkpoints:
-            folder = self.models_folder / name
-            written = self._writers.submit(checkpoint.write, scenario.model, folder)
-            self._checkpoints[scenario.model] = written
-        self._runs[name] = self._threads.submit(self._run, name)
+        if name not in self._runs:
+            written = self._start_writing(self.scenarios[name].model)
+            self._runs[name] = self._threads.submit(self._run, name, written)
 
     def wait_for(self, name):
         self.start(name)
         return self._runs[name].result()
 
-    def _run(self, name):
-        scenario = self.scenarios[name]
-        model = self._checkpoints[scenario.model].result()
+    def checkpoint(self, spec):
+        return self._start_writing(spec).result()
+
+    def write(self, spec, folder):
+        return checkpoint.write(spec, folder)
+
+    def completed(self, scenario, model):
+        """The scenario, with whatever it can only be told once its model is written."""
+        return scenario
+
+    def _start_writing(self, spec):
+        if spec not in self._checkpoints:
+            folder = self.models_folder / str(len(self._checkpoints))
+            self._checkpoints[spec] = self._writers.submit(self.write, spec, folder)
+        return self._checkpoints[spec]
+
+    def _run(self, name, written):
+        model = written.result()
+        scenario = self.completed(self.scenarios[name], model)
         return Run(scenario, model, runner.run(scenario, model, self.results_folder / name))

@@ -7,6 +7,7 @@ import torch
 import transformers
 from safetensors.torch import load_file
 from torch.nn.functional import rms_norm
+from transformers import conversion_mapping
 
 # A step's later proposals each cost a forward pass, so only so many steps have theirs judged.
 CHAINED_STEPS = 16
@@ -92,6 +93,9 @@ def _load(folder, device, sparse):
 
 def _flash_class():
     """transformers has a head for Flash only on the model that also has the vision tower."""
+    # transformers 5.17 knows the checkpoint's names only for that model too.
+    renamings = conversion_mapping.get_checkpoint_conversion_mapping("glm5_next")
+    conversion_mapping.register_checkpoint_conversion_mapping("glm5_next_text", renamings, True)
 
     class TextModelWithHead(transformers.Glm5NextPreTrainedModel):
         config: transformers.Glm5NextTextConfig
