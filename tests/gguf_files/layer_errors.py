@@ -23,6 +23,7 @@ def main(device, folder):
     import numpy
     import torch
     from harness.gguf_models import blocks
+    from vllm_gguf_plugin import ops
 
     from glm5_sm120_patch.gguf_model import header, packing, shares
     from glm5_sm120_patch.gguf_model.experts import PackedExperts
@@ -81,7 +82,9 @@ def main(device, folder):
                 got, expected = run(mix, tokens)
                 worst = ((got - expected).norm(dim=1) / expected.norm(dim=1)).max()
                 errors[f"{run.__name__} {'/'.join(mix)} x {tokens}"] = worst.item()
-    (folder / "errors.json").write_text(json.dumps(errors))
+    (folder / "errors.json").write_text(
+        json.dumps({"is_compiled": ops._CUDA_ENABLED, "errors": errors})
+    )
 
 
 if __name__ == "__main__":

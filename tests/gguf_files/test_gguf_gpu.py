@@ -4,6 +4,7 @@ import pytest
 from gguf_files.scenarios import ON_GPU
 from harness import gpu
 from harness.agreement import ROUNDING_LIMIT
+from harness.gguf_models import installs
 from harness.gguf_models.engines import GgufPool
 
 pytestmark = pytest.mark.gpu
@@ -28,11 +29,20 @@ def test_log_probabilities_agree_within_and_past_the_top_k(engines, name, record
     ours = engine.judge.distances(engine.batch("scored"))
     dense = engine.dense_judge.distances(engine.batch("scored"))
     record_property("figures", {"ours": ours, "from_dense": dense})
+    record_property("compiled_kernels", engine.worker.has_compiled_gguf_kernels)
     assert engine.worker.graph_replays > 0
     assert {"attention", "paged_logits"} <= set(engine.worker.captured_launches)
     assert ours.within_top_k < LIMIT
     assert ours.past_top_k < dense.past_top_k
     assert ours.decoded < dense.past_top_k
+
+
+@pytest.mark.parametrize("name", ["k-quants", "k-quants-triton"])
+def test_both_sets_of_the_plugins_kernels_ran(engines, name):
+    is_compiled = engines.wait_for(name).worker.has_compiled_gguf_kernels
+    if name == "k-quants" and not is_compiled:
+        pytest.skip(installs.NO_COMPILED_KERNELS)
+    assert is_compiled == (name == "k-quants")
 
 
 @pytest.mark.parametrize("name", ["k-quants-mtp"])

@@ -32,6 +32,9 @@ def test_packed_layers_agree_with_dequantised_ones(device, compiled, limit, tmp_
     settings = loopback.ENVIRONMENT | {"PYTHONPATH": path, "VLLM_GGUF_USE_CUDA": compiled}
     command = [sys.executable, "-c", PROGRAM, device, tmp_path]
     subprocess.run(command, env=os.environ | settings, check=True)
-    errors = json.loads((tmp_path / "errors.json").read_text())
+    report = json.loads((tmp_path / "errors.json").read_text())
+    if compiled == "1" and not report["is_compiled"]:
+        pytest.skip(installs.NO_COMPILED_KERNELS)
+    errors = report["errors"]
     assert errors
     assert {case: error for case, error in errors.items() if not error < limit} == {}

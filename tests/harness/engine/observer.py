@@ -101,7 +101,7 @@ class _Observer:
         import vllm
         from vllm.platforms import current_platform
 
-        package = sys.modules.get(PACKAGE)
+        package, plugin = map(sys.modules.get, (PACKAGE, "vllm_gguf_plugin.ops"))
         return Worker(
             vllm=vllm.__version__,
             capability=list(current_platform.get_device_capability()),
@@ -116,6 +116,7 @@ class _Observer:
             shared_memory=self.shared_memory,
             fp8_kernels=sorted(self.fp8_kernels),
             compiled=list(self.compiled.values()),
+            has_compiled_gguf_kernels=bool(plugin and plugin._CUDA_ENABLED),
             late_variants=sorted(self.variants - (self.start_up_variants or set())),
         )
 

@@ -37,6 +37,7 @@ class Worker:
     # Every kernel that Triton built or loaded, whoever's: its name, arch, shared bytes and the
     # path of its llir. Empty in the interpreter.
     compiled: list[dict]
+    has_compiled_gguf_kernels: bool  # the plugin silently takes Triton's if these do not load
     # Variants of our kernels that were first launched after start-up. On a GPU each is a compile.
     late_variants: list[str]
 
