@@ -8,6 +8,10 @@ INSTALLED := .venv/installed-$(VLLM)
 # loadgroup keeps the tests that share an engine on one worker.
 PYTEST := $(BIN)/python -m pytest -n $(JOBS) --dist loadgroup
 WRITE_DOCS := PYTHONPATH=tests $(BIN)/python -m releases.write_docs
+SANITIZED := ampere/test_far_pools.py \
+	$(patsubst %,kernels/test_%.py,attention indexer sharding) \
+	$(patsubst %,hostile/test_%.py,drafts_past_the_end far_offsets memcheck padded_replay \
+	top_k work_follows_context written_caches)
 
 # Without bytecode, every process would compile torch and vLLM again as it imports them.
 unexport PYTHONDONTWRITEBYTECODE
@@ -40,12 +44,11 @@ test-gpu: $(INSTALLED)
 	torch.cuda.is_available() or sys.exit('make test-gpu needs an NVIDIA GPU, and torch finds none')"
 	$(BIN)/python -m pytest -m "gpu or any_device"
 
-# With each tensor in its own allocation. The pattern names the Triton kernels.
+# Each tensor gets its own allocation. Freed ones do not come back, so each file gets a process.
 test-sanitizer: $(INSTALLED)
+	for file in $(SANITIZED); do \
 	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 \
-	--kernel-name 'regex=^_[a-z]' $(BIN)/python -m pytest -m any_device -k "not growing_chunks" \
-	tests/hostile tests/kernels/test_attention.py tests/kernels/test_indexer.py \
-	tests/kernels/test_sharding.py tests/ampere/test_far_pools.py
+	--kernel-name 'regex=^_[a-z]' $(BIN)/python -m pytest -m any_device tests/$$file || exit; done
 
 $(BIN)/uv:
 	$(PYTHON) -m venv .venv

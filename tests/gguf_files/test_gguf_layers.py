@@ -22,9 +22,10 @@ PROGRAM = (
     ("device", "compiled", "limit"),
     [
         pytest.param("cpu", "0", 0.02, marks=pytest.mark.slow),
-        # The compiled kernels round activations to 8 bits, and Triton's round weights to 16.
-        pytest.param("cuda", "1", 0.08, marks=pytest.mark.gpu),
-        pytest.param("cuda", "0", 0.08, marks=pytest.mark.gpu),
+        # The compiled kernels round activations to 8 bits. Types with an offset magnify that,
+        # to 0.09 in the worst of 8,192 rows.
+        pytest.param("cuda", "1", 0.12, marks=pytest.mark.gpu),
+        pytest.param("cuda", "0", 0.03, marks=pytest.mark.gpu),
     ],
 )
 def test_packed_layers_agree_with_dequantised_ones(device, compiled, limit, tmp_path):

@@ -1,11 +1,12 @@
 """Offsets past 2^31 elements, along every strided dimension of every argument, and in outputs."""
 
+import functools
 import mmap
 from unittest import mock
 
 import pytest
 import torch
-from harness.memcheck import checked_addresses
+from harness.memcheck import SANITIZED, checked_addresses
 from hostile.tools import assert_matches_twin, assert_same_effects, effects_of
 from torch.utils import _pytree as tree
 
@@ -23,11 +24,19 @@ def _give_gpu_memory_back():
     torch.cuda.empty_cache()  # later tests start engines on the same card
 
 
+@functools.cache
+def _arena():
+    """Under compute-sanitizer freed memory does not come back, so all far tensors share this."""
+    return EMPTY(16 << 30, dtype=torch.uint8, device="cuda")
+
+
 def untouched(*shape, dtype, device):
     """Address space that takes no memory until it is written."""
+    size = torch.Size(shape).numel() * dtype.itemsize
+    if SANITIZED:
+        return _arena()[:size].view(dtype).view(shape)
     if device.type == "cuda":
         return EMPTY(*shape, dtype=dtype, device=device)
-    size = torch.Size(shape).numel() * dtype.itemsize
     pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | NO_RESERVE)
     return torch.frombuffer(pages, dtype=torch.uint8).view(dtype).view(shape)
 
