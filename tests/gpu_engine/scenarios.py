@@ -71,7 +71,8 @@ _GLM52 = {"model": GLM52, "batches": SCORED | DRAFTED}
 _COLD = replace(OURS, faults=(*OURS.faults, "empty_triton_cache"))
 # Without prefix caching, chunks of this size start inside the indexer's pools.
 _MID_POOL = BF16 | {"max_num_batched_tokens": 2047, "enable_prefix_caching": False}
-_FLASH = replace(OURS, model=FLASH, batches=SCORED, engine_args=_MID_POOL)
+_UNTUNED = replace(OURS, faults=(*OURS.faults, "skip_autotuning"))
+_FLASH = replace(_UNTUNED, model=FLASH, batches=SCORED, engine_args=_MID_POOL)
 _FLASH_DRAFTING = {"model": FLASH, "batches": SCORED | DRAFTED, "engine_args": FP8 | mtp(2)}
 SCENARIOS = {
     "served": replace(OURS, over_http=True),
@@ -102,7 +103,7 @@ SCENARIOS = {
     "flash": _FLASH,
     "sm80-flash-bf16": replace(_FLASH, sm=80),
     "sm80-flash": replace(_COLD, **_FLASH_DRAFTING, sm=80),
-    "flash-drafting": replace(OURS, **_FLASH_DRAFTING),
+    "flash-drafting": replace(_UNTUNED, **_FLASH_DRAFTING),
     "flash-ignores-top-k": replace(
         _FLASH, faults=("ignore_top_k",), engine_args=_MID_POOL | {"enforce_eager": True}
     ),

@@ -147,7 +147,19 @@ def empty_triton_cache():
     os.environ["TRITON_CACHE_DIR"] = tempfile.mkdtemp(dir=root)
 
 
+def skip_autotuning():
+    """vLLM's linear attention would compile its candidate tilings for minutes."""
+
+    def first_only(prune, tuner, args, kwargs):
+        return prune(*args, **kwargs)[:1]
+
+    @when_imported("triton.runtime.autotuner")
+    def _(autotuner):
+        wrap_function_wrapper(autotuner, "Autotuner.prune_configs", first_only)
+
+
 FAULTS = {
+    "skip_autotuning": skip_autotuning,
     "empty_triton_cache": empty_triton_cache,
     "lose_final_norm": lose_final_norm,
     "skip_dcp_merge": skip_dcp_merge,
