@@ -19,6 +19,12 @@ def device():
     return torch.device("cuda" if HAS_GPU else "cpu")
 
 
+@pytest.fixture(scope="module", autouse=True)
+def _give_gpu_memory_back():
+    yield
+    torch.cuda.empty_cache()  # later tests start engines on the same card
+
+
 def pytest_itemcollected(item):
     if "device" in item.fixturenames:
         item.add_marker("any_device")

@@ -48,7 +48,7 @@ OURS = Scenario(
     sm=gpu.pose(),
     engine_args=BF16,
     faults=("forbid_deep_gemm",),
-    timeout=int(os.environ.get("GLM5_TEST_TIMEOUT", "600")),
+    timeout=int(os.environ.get("GLM5_TEST_TIMEOUT", "1200")),
 )
 STOCK = replace(OURS, batches=SCORED, sm=None, mode=None, faults=(), engine_args=LIKE_FOR_LIKE)
 

@@ -18,12 +18,6 @@ NO_RESERVE = 0x4000  # Linux's flag; Python names it only from 3.13
 EMPTY = torch.empty
 
 
-@pytest.fixture(autouse=True)
-def _give_gpu_memory_back():
-    yield
-    torch.cuda.empty_cache()  # later tests start engines on the same card
-
-
 @functools.cache
 def _arena():
     """Under compute-sanitizer freed memory does not come back, so all far tensors share this."""

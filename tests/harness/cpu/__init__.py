@@ -12,7 +12,14 @@ import sys
 from wrapt import when_imported
 
 from harness import loopback, pose
-from harness.cpu import flash_attention, flash_layers, platform, query_kernels, worker
+from harness.cpu import (
+    flash_attention,
+    flash_layers,
+    growing_cache,
+    platform,
+    query_kernels,
+    worker,
+)
 
 ENVIRONMENT = {
     "TRITON_INTERPRET": "1",
@@ -25,7 +32,7 @@ ENVIRONMENT = {
 }
 
 
-def boot(sm, interpret_query_kernels=False):
+def boot(sm, interpret_query_kernels=False, sizes_its_cache=False):
     """Pose as one GPU of architecture `sm`, such as 120. Call it before importing vLLM."""
     if "vllm" in sys.modules:
         raise RuntimeError("boot() must run before vLLM is imported")
@@ -33,7 +40,9 @@ def boot(sm, interpret_query_kernels=False):
     os.environ.setdefault("VLLM_ENABLE_V1_MULTIPROCESSING", "0")
     pose.report_capability(sm)
     platform.install()
-    worker.install()
+    worker.install(sizes_its_cache)
+    if sizes_its_cache:
+        growing_cache.install()
     flash_attention.install()
     flash_layers.install()
     if not interpret_query_kernels:

@@ -49,6 +49,7 @@ def _answers():
         minor=TORCH_CAPABILITY[1],
         multi_processor_count=MULTIPROCESSORS,
         total_memory=MEMORY,
+        is_integrated=False,
         shared_memory_per_block_optin=101_376,
     )
     return {
@@ -58,6 +59,7 @@ def _answers():
         **dict.fromkeys(["memory_allocated", "max_memory_allocated", "memory_reserved"], 0),
         **dict.fromkeys(["mem_get_info", "get_memory_info"], (MEMORY, MEMORY)),
         **dict.fromkeys(["current_stream", "stream"], _AlwaysDone()),
+        "set_per_process_memory_fraction": None,
         "memory_stats": collections.defaultdict(int),
         "is_current_stream_capturing": False,
         "get_device_capability": TORCH_CAPABILITY,

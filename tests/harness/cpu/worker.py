@@ -1,12 +1,16 @@
 """Take the steps that need a device out of vLLM's GPU worker."""
 
-from wrapt import when_imported
+from wrapt import when_imported, wrap_function_wrapper
 
 from harness.cpu.platform import MEMORY
 
 
-def install():
+MEMORY_TO_SIZE = 24 << 20
+
+
+def install(sizes_its_cache):
     when_imported("vllm.v1.worker.gpu_worker")(_start_without_a_device)
+    when_imported("vllm.v1.worker.gpu_worker")(_size_a_small_cache if sizes_its_cache else _hurry)
     when_imported("vllm.v1.sample.ops.topk_topp_sampler")(_sample_in_torch)
     moe = "vllm.model_executor.layers.fused_moe"
     when_imported(f"{moe}.unquantized_fused_moe_method")(_run_experts_in_torch)
@@ -38,16 +42,36 @@ def _start_without_a_device(gpu_worker):
         worker.init_free_memory = worker.requested_memory = MEMORY
         worker.localized_resources = None
         _build_model_runner(gpu_worker, worker)
+
+    gpu_worker.Worker.init_device = init_device
+    gpu_worker.kernel_warmup = _skip
+
+
+def _hurry(gpu_worker):
+    """Profiling and warm-up are slow in the interpreter, and there is nothing to warm."""
+
+    def skip_profile_run(init_device, worker, args, kwargs):
+        init_device()
         type(worker.model_runner).profile_run = _skip
 
-    # Profiling and warm-up take minutes in the interpreter, and there is nothing to warm.
     def determine_available_memory(self):
         self.model_runner.profile_run()
         return self.cache_config.kv_cache_memory_bytes
 
-    gpu_worker.Worker.init_device = init_device
+    wrap_function_wrapper(gpu_worker, "Worker.init_device", skip_profile_run)
     gpu_worker.Worker.determine_available_memory = determine_available_memory
-    gpu_worker.kernel_warmup = gpu_worker.warmup_kernels = _skip
+    gpu_worker.warmup_kernels = _skip
+
+
+def _size_a_small_cache(gpu_worker):
+    """vLLM's own steps all run, though every byte count that they read is a stand-in's."""
+
+    def ask_for_little(init_device, worker, args, kwargs):
+        init_device()
+        worker.init_snapshot.total_memory = MEMORY
+        worker.requested_memory = MEMORY_TO_SIZE
+
+    wrap_function_wrapper(gpu_worker, "Worker.init_device", ask_for_little)
 
 
 def _build_model_runner(gpu_worker, worker):

@@ -4,6 +4,9 @@
 def for_scenario(scenario):
     defaults = _for_cpu() if scenario["device"] == "cpu" else _for_gpu()
     arguments = {"max_num_seqs": 4, "enable_prefix_caching": True, **defaults}
+    if scenario["sizes_its_cache"]:
+        del arguments["kv_cache_memory_bytes"]
+        arguments["gpu_memory_utilization"] = 0.3
     if "speculative_config" in scenario["engine_args"]:
         arguments["async_scheduling"] = False  # or a step's proposals cannot be read after it
     return arguments | scenario["engine_args"]

@@ -141,6 +141,18 @@ def lose_final_norm():
         wrap_function_wrapper(module, "Loader._stream", stream)
 
 
+def read_last_block():
+    """As a kernel might that reads a block which it was not given."""
+
+    def read_first(attend, impl, args, kwargs):
+        args[1][-1].clone()
+        return attend(*args, **kwargs)
+
+    @when_imported("glm5_sm120_patch.backend.impl")
+    def _(impl):
+        wrap_function_wrapper(impl, "SparseMLAImpl.attend", read_first)
+
+
 def empty_triton_cache():
     root = Path(os.environ["VLLM_CACHE_ROOT"])
     root.mkdir(parents=True, exist_ok=True)
@@ -159,6 +171,7 @@ def skip_autotuning():
 
 
 FAULTS = {
+    "read_last_block": read_last_block,
     "skip_autotuning": skip_autotuning,
     "empty_triton_cache": empty_triton_cache,
     "lose_final_norm": lose_final_norm,

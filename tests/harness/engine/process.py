@@ -21,7 +21,7 @@ def scenario():
 def prepare():
     order = scenario()
     if order["device"] == "cpu":
-        cpu.boot(order["sm"], order["interpret_query_kernels"])
+        cpu.boot(order["sm"], order["interpret_query_kernels"], order["sizes_its_cache"])
         gguf_ops.install()
     elif order["sm"] is not None:
         pose.on_gpu(order["sm"])

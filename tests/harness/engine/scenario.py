@@ -31,6 +31,7 @@ class Scenario:
     attempts: dict[str, dict] = field(default_factory=dict)
     over_http: bool = False  # through `vllm serve`
     stays_up: bool = False  # after its batches, for live_server.serving
+    sizes_its_cache: bool = False  # as users' engines do; on a GPU it must then run alone
     faults: tuple[str, ...] = ()  # keys of faults.FAULTS
     interpret_query_kernels: bool = False  # on CPU, and slow: see cpu.query_kernels
     environment: dict[str, str] = field(default_factory=dict)
