@@ -44,7 +44,7 @@ test-gpu: $(INSTALLED)
 	torch.cuda.is_available() or sys.exit('make test-gpu needs an NVIDIA GPU, and torch finds none')"
 	$(BIN)/python -m pytest -m "gpu or any_device"
 
-# Each tensor gets its own allocation. Freed ones do not come back, so each file gets a process.
+# Without torch's caching, freed memory does not come back, so each file gets its own process.
 test-sanitizer: $(INSTALLED)
 	for file in $(SANITIZED); do \
 	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 \

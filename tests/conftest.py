@@ -26,5 +26,6 @@ def _give_gpu_memory_back():
 
 
 def pytest_itemcollected(item):
-    if "device" in item.fixturenames:
+    parameters = item.callspec.params if hasattr(item, "callspec") else {}
+    if "device" in item.fixturenames and "device" not in parameters:
         item.add_marker("any_device")

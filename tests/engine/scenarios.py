@@ -38,6 +38,10 @@ def _on(release):
         "glm52": glm52,
         "deepseek": replace(glm5, model=DEEPSEEK, engine_args={}),
         "served": replace(glm5, batches=SCORED | FOLLOW_UPS, over_http=True),
+        # Asynchronous, as by default. The others are not, so that their proposals can be read.
+        "served-glm52": replace(
+            glm52, engine_args=speculating | {"async_scheduling": True}, over_http=True
+        ),
         "interpreted-queries": replace(glm5, interpret_query_kernels=True),
         "invariant": replace(glm5, environment={"VLLM_BATCH_INVARIANT": "1"}),
         "absent": replace(glm5, mode=None),

@@ -3,7 +3,9 @@
 from engine.scenarios import BLOCK, on_engines
 from harness.agreement import ROUNDING_LIMIT, SHARE_OF_DENSE_LIMIT, decode_to_prefill
 
-every_model = on_engines("glm5", "glm52", "deepseek", "served", "interpreted-queries", "invariant")
+every_model = on_engines(
+    "glm5", "glm52", "deepseek", "served", "served-glm52", "interpreted-queries", "invariant"
+)
 
 
 def share_of_dense(engine, batch, pool):
@@ -45,7 +47,7 @@ def test_attention_that_ignores_the_top_k_fails_that_check(engine):
     assert dense.past_top_k < ROUNDING_LIMIT["bfloat16"]
 
 
-@on_engines("glm52")
+@on_engines("glm52", "served-glm52")
 def test_speculative_decoding_agrees_past_the_top_k(engine):
     assert share_of_dense(engine, "scored", "decoded") < SHARE_OF_DENSE_LIMIT
 

@@ -17,7 +17,7 @@ from triton.runtime import interpreter
 from triton.runtime.jit import JITFunction
 
 INTERPRETED = triton.knobs.runtime.interpret
-# compute-sanitizer is run with each tensor in its own allocation, which guards would widen.
+# compute-sanitizer goes by the bounds of allocations, which guards would widen.
 SANITIZED = "PYTORCH_NO_CUDA_MEMORY_CACHING" in os.environ
 # NaN as e4m3, fp16, bf16 and fp32. As an integer it is huge, where 0xFF bytes would be a valid -1.
 _POISON = 0x7FFF

@@ -26,6 +26,7 @@ def _soak(model, traffic, context, cache_blocks, **where):
         "max_model_len": context,
         "max_num_seqs": traffic.at_once,
         "num_gpu_blocks_override": cache_blocks,
+        "async_scheduling": True,  # as by default; the host then only has bounds on lengths
         **mtp(2),
     }
     scenario = Scenario(

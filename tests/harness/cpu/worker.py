@@ -4,7 +4,6 @@ from wrapt import when_imported, wrap_function_wrapper
 
 from harness.cpu.platform import MEMORY
 
-
 MEMORY_TO_SIZE = 24 << 20
 
 
