@@ -28,7 +28,7 @@ def test_log_probabilities_agree_within_and_past_the_top_k(engines, name, record
     engine = engines.wait_for(name)
     ours = engine.judge.distances(engine.batch("scored"))
     dense = engine.dense_judge.distances(engine.batch("scored"))
-    record_property("figures", {"ours": ours, "from_dense": dense})
+    record_property("figures", {"ours": vars(ours), "from_dense": vars(dense)})
     record_property("compiled_kernels", engine.worker.has_compiled_gguf_kernels)
     assert engine.worker.graph_replays > 0
     assert {"attention", "paged_logits"} <= set(engine.worker.captured_launches)
@@ -49,5 +49,5 @@ def test_both_sets_of_the_plugins_kernels_ran(engines, name):
 def test_proposals_are_the_reference_drafts(engines, name, record_property):
     engine = engines.wait_for(name)
     drafts = engine.judge.draft_quality(engine.batch("scored")[:2])
-    record_property("figures", drafts)
+    record_property("figures", vars(drafts))
     assert drafts.regret < LIMIT

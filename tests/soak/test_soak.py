@@ -69,7 +69,7 @@ def test_the_replies_agree_with_transformers(soaked, record_property):
         for reply in long[-JUDGED_REPLIES:]
     ]
     ours, dense = engine.judge.distances(completions), engine.dense_judge.distances(completions)
-    record_property("figures", {"ours": ours, "from_dense": dense})
+    record_property("figures", {"ours": vars(ours), "from_dense": vars(dense)})
     assert ours.decoded < SHARE_OF_DENSE_LIMIT * dense.decoded
 
 
