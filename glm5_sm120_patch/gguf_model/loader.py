@@ -11,7 +11,7 @@ from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMetho
 from vllm.model_executor.model_loader.base_loader import BaseModelLoader
 from vllm_gguf_plugin.quantization import GGUFConfig
 
-from glm5_sm120_patch.errors import Refusal
+from glm5_sm120_patch.errors import Refusal, some_of
 from glm5_sm120_patch.gguf_model import layout, metadata, packing, shares, values
 from glm5_sm120_patch.gguf_model.experts import PackedExperts
 from glm5_sm120_patch.gguf_model.header import Header
@@ -56,8 +56,8 @@ class Loader(BaseModelLoader):
         loaded = model.load_weights(self._stream(rest, model_config.dtype))
         if missing := sorted(unset.keys() - loaded):
             raise Refusal(
-                f"nothing in {self.header.shards[0]} filled {', '.join(missing[:6])}, so the model "
-                "would give wrong tokens. Use the original config.json and a tested vLLM."
+                f"nothing in {self.header.shards[0]} filled {some_of(missing, shown=6)}, so the "
+                "model would give wrong tokens. Use the original config.json and a tested vLLM."
             )
 
     def _stream(

@@ -4,12 +4,11 @@ from dataclasses import replace
 
 import pytest
 from harness.agreement import ROUNDING_LIMIT, SHARE_OF_DENSE_LIMIT
+from harness.engine.marks import each_engine
 from harness.engine.pool import Pool
 from harness.engine.scenario import Batch, Scenario, mtp, random_prompts
 from harness.models.spec import ModelSpec
 from harness.releases import LEGACY_MODEL_CODE
-
-pytestmark = pytest.mark.slow
 
 GLM52 = ModelSpec(layers="FS", latent_scale=2**-7, mtp=True)
 SCORED = {"scored": Batch(random_prompts(GLM52, 5, 90), new_tokens=6)}
@@ -29,8 +28,7 @@ AMPERE_KERNELS = {"ampere.latents", "ampere.queries"}
 
 
 def on_engines(*names):
-    grouped = [pytest.param(name, marks=pytest.mark.xdist_group(name)) for name in names]
-    return pytest.mark.parametrize("engine", grouped, indirect=True)
+    return each_engine(names, quick=())
 
 
 @pytest.fixture(scope="module")

@@ -1,11 +1,11 @@
 """What reaches vLLM from a file: values, each rank's share, and the host memory on the way."""
 
 import os
-from pathlib import Path
 
 import gguf
 import pytest
 import torch
+from harness.engine.memory_probe import resident_bytes
 from harness.gguf_models import convert, files
 
 from glm5_sm120_patch.errors import Refusal
@@ -74,10 +74,6 @@ def test_a_share_that_splits_a_block_or_misses_rows_is_refused(write, shape):
     tensor = header.read(*write()).tensors["blk.0.ffn_down.weight"]
     with pytest.raises(Refusal, match=r"blk\.0\.ffn_down\.weight on each of 2 ranks"):
         shares.of(tensor, *shape, rank=0, ranks=2)
-
-
-def resident_bytes():
-    return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGESIZE")
 
 
 def test_host_memory_follows_the_largest_tensor_and_not_the_file(tmp_path):

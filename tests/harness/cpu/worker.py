@@ -1,6 +1,8 @@
 """Take the steps that need a device out of vLLM's GPU worker."""
 
-from wrapt import when_imported, wrap_function_wrapper
+from functools import partial
+
+from wrapt import when_imported
 
 from harness.cpu.platform import MEMORY
 
@@ -8,8 +10,7 @@ MEMORY_TO_SIZE = 24 << 20
 
 
 def install(sizes_its_cache):
-    when_imported("vllm.v1.worker.gpu_worker")(_start_without_a_device)
-    when_imported("vllm.v1.worker.gpu_worker")(_size_a_small_cache if sizes_its_cache else _hurry)
+    when_imported("vllm.v1.worker.gpu_worker")(partial(_start_without_a_device, sizes_its_cache))
     when_imported("vllm.v1.sample.ops.topk_topp_sampler")(_sample_in_torch)
     moe = "vllm.model_executor.layers.fused_moe"
     when_imported(f"{moe}.unquantized_fused_moe_method")(_run_experts_in_torch)
@@ -26,7 +27,7 @@ def _keep_torchs_products(batch_invariant):
     batch_invariant.linear_batch_invariant = torch.nn.functional.linear
 
 
-def _start_without_a_device(gpu_worker):
+def _start_without_a_device(sizes_its_cache, gpu_worker):
     import torch
 
     def init_device(worker):
@@ -41,36 +42,21 @@ def _start_without_a_device(gpu_worker):
         worker.init_free_memory = worker.requested_memory = MEMORY
         worker.localized_resources = None
         _build_model_runner(gpu_worker, worker)
-
-    gpu_worker.Worker.init_device = init_device
-    gpu_worker.kernel_warmup = _skip
-
-
-def _hurry(gpu_worker):
-    """Profiling and warm-up are slow in the interpreter, and there is nothing to warm."""
-
-    def skip_profile_run(init_device, worker, args, kwargs):
-        init_device()
-        type(worker.model_runner).profile_run = _skip
+        if sizes_its_cache:  # by vLLM's own steps, though every byte count is a stand-in's
+            worker.init_snapshot.total_memory = MEMORY
+            worker.requested_memory = MEMORY_TO_SIZE
+        else:
+            type(worker.model_runner).profile_run = _skip
 
     def determine_available_memory(self):
         self.model_runner.profile_run()
         return self.cache_config.kv_cache_memory_bytes
 
-    wrap_function_wrapper(gpu_worker, "Worker.init_device", skip_profile_run)
-    gpu_worker.Worker.determine_available_memory = determine_available_memory
-    gpu_worker.warmup_kernels = _skip
-
-
-def _size_a_small_cache(gpu_worker):
-    """vLLM's own steps all run, though every byte count that they read is a stand-in's."""
-
-    def ask_for_little(init_device, worker, args, kwargs):
-        init_device()
-        worker.init_snapshot.total_memory = MEMORY
-        worker.requested_memory = MEMORY_TO_SIZE
-
-    wrap_function_wrapper(gpu_worker, "Worker.init_device", ask_for_little)
+    gpu_worker.Worker.init_device = init_device
+    gpu_worker.kernel_warmup = _skip
+    if not sizes_its_cache:  # profiling and warm-up are slow in the interpreter
+        gpu_worker.Worker.determine_available_memory = determine_available_memory
+        gpu_worker.warmup_kernels = _skip
 
 
 def _build_model_runner(gpu_worker, worker):

@@ -18,9 +18,13 @@ def install(folder):
         wrap_function_wrapper(gpu_worker, "Worker.sample_tokens", note_after)
 
 
+def resident_bytes():
+    return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+
+
 def _bytes_held(device):
     if device.type == "cpu":
-        return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+        return resident_bytes()
     import torch
 
     return torch.cuda.memory_reserved(device)

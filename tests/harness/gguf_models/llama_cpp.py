@@ -1,15 +1,14 @@
 """llama.cpp, as the judge of whether a test file has the real layout."""
 
 import contextlib
-import http.client
 import json
 import subprocess
 import time
 
+from harness.engine.http_client import HOST, Connection
 from harness.gguf_models.installs import llama_program
 from harness.loopback import free_port
 
-HOST = "127.0.0.1"
 PATIENCE_SECONDS = 120
 
 
@@ -60,7 +59,5 @@ def _is_healthy(port):
 
 
 def _send(port, method, path, body=None):
-    connection = http.client.HTTPConnection(HOST, port, timeout=PATIENCE_SECONDS)
-    with contextlib.closing(connection):
-        connection.request(method, path, body)
-        return json.load(connection.getresponse())
+    with Connection(None, port).request(method, path, body, PATIENCE_SECONDS) as response:
+        return json.load(response)
