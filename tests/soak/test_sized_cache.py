@@ -21,7 +21,7 @@ ENGINES = {
     "glm52": Scenario(GLM52, engine_args=DRAFTING),
     "glm52-legacy": Scenario(GLM52, engine_args=DRAFTING, release=LEGACY_MODEL_CODE),
     "glm52-sm80": Scenario(GLM52, engine_args=DRAFTING, sm=80),
-    "flash": Scenario(FLASH),
+    "flash": Scenario(FLASH, faults=("skip_autotuning",)),
 }
 
 
