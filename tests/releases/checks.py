@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from harness.agreement import ROUNDING_LIMIT, SHARE_OF_DENSE_LIMIT
-from releases.matrix import SPECULATION, minor
+from releases.matrix import SPECULATION, WARM_UP_BY_NAME, minor
 
 from glm5_sm120_patch import patches
 
@@ -38,6 +38,9 @@ def first_proposals(outcome, judges):
 def platform(worker, release, sm):
     assert (worker.vllm, worker.capability) == (release, list(divmod(sm, 10)))
     assert worker.variants_missed_by_our_warm_up == []
+    if minor(release) >= WARM_UP_BY_NAME:
+        assert len(worker.mla_warm_up_keys) == 3
+        assert worker.mla_warm_up_keys["BuildPrefillChunkMetadataKernel"] > 0
     if sm < 89:
         assert worker.fp8_kernels == []  # the interpreter takes them, but the compiler would not
     # CUDA graphs cannot run here, but vLLM captures as much as its weakest backend allows.

@@ -15,6 +15,7 @@ CELLS = sorted([(release, sm) for release in TESTED_RELEASES for sm in (120, 80)
 
 # The first minor release on which each works. Before it, we refuse.
 SPECULATION, SHARING, DCP, INDEXER_TYPES, ANY_PIPELINE_SPLIT = 17, 24, 25, 34, 34
+WARM_UP_BY_NAME = 30  # from here vLLM warms up the indexer only for backends that it lists
 
 TOP_K = 16
 STEP = 72

@@ -13,6 +13,8 @@ from soak import soaks
 JUDGED_REPLIES = 48
 # One more of the allocator's large segments: a step's logits at the longest context.
 LATE_GROWTH_LIMIT = 64 << 20
+# vLLM's warm-up misses variants of these with its own attention backends too.
+LEFT_COLD_BY_VLLM = {"fused_moe_kernel", "_topk_log_softmax_kernel"}
 
 
 @pytest.fixture(scope="module")
@@ -48,8 +50,11 @@ def test_cancelled_requests_stop_and_leave_nothing_behind(soaked):
         assert soaked.left[gauge] == 0, gauge
 
 
-def test_no_kernel_of_ours_compiles_after_start_up(soaked):
-    assert soaked.engine.worker.late_variants == []
+def test_no_kernel_of_attention_or_the_indexer_compiles_after_start_up(soaked, record_property):
+    worker = soaked.engine.worker
+    record_property("figures", worker.late_compiles)
+    assert worker.late_variants == []
+    assert {name.split()[-1] for name in worker.late_compiles} <= LEFT_COLD_BY_VLLM
 
 
 def test_memory_levels_off(soaked, record_property):

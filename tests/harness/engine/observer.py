@@ -3,6 +3,7 @@
 A file, because under `vllm serve` the worker is another process, and it is killed at the end.
 """
 
+import inspect
 import json
 import os
 import sys
@@ -18,6 +19,7 @@ from harness.engine.outcome import Worker
 
 PACKAGE = "glm5_sm120_patch"
 KERNELS = f"{PACKAGE}.kernels."
+MLA_BACKENDS = "vllm.v1.attention.backends.mla."
 
 
 def install(folder):
@@ -49,6 +51,8 @@ class _Observer:
         self.fp8_kernels = set()
         self.compiled = {}
         self.variants, self.start_up_variants = set(), None
+        self.late_compiles = Counter()
+        self.mla_warm_up_keys = {}
 
     def launch(self, run, kernel, args, kwargs):
         started = time.monotonic()
@@ -79,6 +83,8 @@ class _Observer:
         llir.write_text(kernel.asm["llir"])
         facts = {name: getattr(kernel.metadata, name) for name in ("name", "arch", "shared")}
         self.compiled[kernel.hash] = {**facts, "llir": str(llir)}
+        if self.start_up_variants is not None:
+            self.late_compiles[f"{kernel.src.fn.__module__} {kernel.metadata.name}"] += 1
 
     def replay(self, replay, graph, args, kwargs):
         self.graph_replays += 1
@@ -87,6 +93,7 @@ class _Observer:
     def start_up(self, warm_up, worker, args, kwargs):
         result = warm_up(*args, **kwargs)
         self.start_up_variants = set(self.variants)
+        self.mla_warm_up_keys = _mla_warm_up_keys(worker)
         self.launches = Counter(self.captured_launches)  # or a warm-up would pass for serving
         return result
 
@@ -118,7 +125,24 @@ class _Observer:
             compiled=list(self.compiled.values()),
             has_compiled_gguf_kernels=bool(plugin and plugin._CUDA_ENABLED),
             late_variants=sorted(self.variants - (self.start_up_variants or set())),
+            late_compiles=dict(self.late_compiles),
+            mla_warm_up_keys=self.mla_warm_up_keys,
         )
+
+
+def _mla_warm_up_keys(worker):
+    """CPU engines skip vLLM's JIT warm-up, but still show what it would compile."""
+    registry = getattr(worker.model_runner, "jit_warmup_registry", None)
+    return {
+        type(kernel).__name__: len(_warm_up_keys(kernel.get_warmup_keys, worker.vllm_config))
+        for kernel in getattr(registry, "_registrations", ())
+        if type(kernel).__module__ in (MLA_BACKENDS + "indexer", MLA_BACKENDS + "compressor_utils")
+    }
+
+
+def _warm_up_keys(list_keys, vllm_config):
+    takes_config = "vllm_config" in inspect.signature(list_keys).parameters
+    return list_keys(vllm_config=vllm_config) if takes_config else list_keys()
 
 
 def _backends(worker):

@@ -40,6 +40,9 @@ class Worker:
     has_compiled_gguf_kernels: bool  # the plugin silently takes Triton's if these do not load
     # Variants of our kernels that were first launched after start-up. On a GPU each is a compile.
     late_variants: list[str]
+    # How many variants Triton compiled after start-up, whoever's, by "module kernel". GPU only.
+    late_compiles: dict[str, int]
+    mla_warm_up_keys: dict[str, int]  # variants of the indexer's metadata kernels, by their class
 
     @property
     def variants_missed_by_our_warm_up(self):
