@@ -7,11 +7,11 @@ BIN := .venv/bin
 INSTALLED := .venv/installed-$(VLLM)
 # loadgroup keeps the tests that share an engine on one worker.
 PYTEST := $(BIN)/python -m pytest -n $(JOBS) --dist loadgroup
-WRITE_DOCS := PYTHONPATH=tests $(BIN)/python -m releases.write_docs
-SANITIZED := ampere/test_far_pools.py \
+WRITE_DOCS := PYTHONPATH=tests $(BIN)/python -m engines.releases.write_docs
+SANITIZED := patches/test_top_k.py \
 	$(patsubst %,kernels/test_%.py,attention indexer sharding) \
-	$(patsubst %,hostile/test_%.py,drafts_past_the_end far_offsets memcheck padded_replay \
-	top_k work_follows_context written_caches)
+	$(patsubst %,kernels/hostile/test_%.py,drafts_past_the_end far_offsets far_pools memcheck \
+	padded_replay work_follows_context written_caches)
 
 # Without bytecode, every process would compile torch and vLLM again as it imports them.
 unexport PYTHONDONTWRITEBYTECODE
@@ -19,7 +19,7 @@ unexport PYTHONDONTWRITEBYTECODE
 .PHONY: demo test lint test-slow test-releases test-gpu test-sanitizer docs
 
 demo: $(INSTALLED)
-	@PYTHONPATH=tests $(BIN)/python -m harness.demo
+	@PYTHONPATH=tests $(BIN)/python -m demo
 
 test: lint
 	$(PYTEST) -m "not gpu and not slow and not releases"
@@ -28,13 +28,14 @@ lint: $(INSTALLED)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache --no-logo
 
 test-slow: $(INSTALLED)
 	$(PYTEST) -m "slow and not gpu"
 
 # ONLY="0.24 or sm86" runs those alone, and keeps the other recorded results.
 test-releases: $(INSTALLED)
-	$(PYTEST) -m releases -k "$(ONLY)" tests/releases; status=$$?; $(WRITE_DOCS) && exit $$status
+	$(PYTEST) -m releases -k "$(ONLY)" tests/engines/releases; status=$$?; $(WRITE_DOCS) && exit $$status
 
 docs: $(INSTALLED)
 	$(WRITE_DOCS)

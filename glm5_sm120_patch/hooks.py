@@ -7,14 +7,14 @@ from __future__ import annotations
 
 import sys
 
-from glm5_sm120_patch import settings
-from glm5_sm120_patch.errors import PREFIX, Refusal
+from glm5_sm120_patch.core import settings
+from glm5_sm120_patch.core.errors import PREFIX, Refusal
+from glm5_sm120_patch.shim import state
 
 TYPE_CHECKING = False  # importing typing would take half of our start-up budget
 if TYPE_CHECKING:
     from importlib.machinery import ModuleSpec
 
-_active = False
 _deactivated = False
 
 
@@ -33,10 +33,6 @@ class _WaitForVllm:
 
 
 _finder = _WaitForVllm()
-
-
-def is_active() -> bool:
-    return _active
 
 
 def activate() -> None:
@@ -61,16 +57,15 @@ def load_as_plugin() -> None:
 
 
 def deactivate() -> None:
-    global _active, _deactivated
-    _active, _deactivated = False, True
+    global _deactivated
+    state.is_active, _deactivated = False, True
     _stop_waiting()
-    if ledger := sys.modules.get("glm5_sm120_patch.ledger"):
+    if ledger := sys.modules.get("glm5_sm120_patch.shim.ledger"):
         ledger.restore_originals()
 
 
 def _start(*, strict: bool) -> None:
-    global _active
-    _active = True
+    state.is_active = True
     if "vllm" not in sys.modules:
         if _finder not in sys.meta_path:
             sys.meta_path.insert(0, _finder)
@@ -86,11 +81,11 @@ def _stop_waiting() -> None:
 
 
 def _hook_vllm() -> None:
-    global _active
     try:
-        from glm5_sm120_patch import ledger, patches
+        from glm5_sm120_patch import patches
+        from glm5_sm120_patch.shim import ledger
     except ImportError as error:
-        _active = False
+        state.is_active = False
         raise Refusal(
             f"cannot hook vLLM ({error}). Install wrapt 1.17 or newer beside it, "
             f"or {settings.USE_STOCK}."

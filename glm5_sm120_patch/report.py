@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
-from glm5_sm120_patch import hooks, host, ledger, patches, settings
-from glm5_sm120_patch.patch import Patch
-from glm5_sm120_patch.plan import latest_plan
-from glm5_sm120_patch.version import VERSION
+from glm5_sm120_patch import patches
+from glm5_sm120_patch.core import host, settings
+from glm5_sm120_patch.core.version import VERSION
+from glm5_sm120_patch.shim import ledger, state
+from glm5_sm120_patch.shim.patch import Patch
 
 
 def describe_process() -> dict[str, object]:
-    plan = latest_plan()
+    plan = state.latest_plan
     return {
         "version": VERSION,
         "mode": settings.unchecked_mode(),
-        "active": hooks.is_active(),
+        "active": state.is_active,
         "vllm": host.vllm_version(),
         "vllm_tested": host.is_tested_release(),
         "plan": dict(plan) if plan else None,

@@ -12,8 +12,10 @@ import torch
 
 from glm5_sm120_patch import kernels
 from glm5_sm120_patch.backend.workload import Workload, attention_layers
-from glm5_sm120_patch.kernels import formats, merge, sharded_topk
-from glm5_sm120_patch.kernels.sharding import Shard
+from glm5_sm120_patch.kernels.attention import merge
+from glm5_sm120_patch.kernels.common import formats
+from glm5_sm120_patch.kernels.dcp import topk as dcp_topk
+from glm5_sm120_patch.kernels.dcp.positions import Shard
 
 
 def launch_every_variant(vllm_config: Any) -> None:
@@ -82,5 +84,5 @@ def _merge_topk(shard: Shard, k: int, device: torch.device) -> None:
     picks = torch.full((1, k), -1, dtype=torch.int32, device=device)
     logits = torch.zeros(1, 1, dtype=torch.float32, device=device)
     for starts in (None, picks.new_zeros(1)):
-        nominees = sharded_topk.nominate(logits, picks, starts, shard)
-    sharded_topk.elect(torch.stack([nominees] * shard.ranks), picks)
+        nominees = dcp_topk.nominate(logits, picks, starts, shard)
+    dcp_topk.elect(torch.stack([nominees] * shard.ranks), picks)

@@ -7,11 +7,11 @@ from typing import Any
 
 import torch
 
-from glm5_sm120_patch import settings
-from glm5_sm120_patch.backend.impl import SparseMLAImpl
-from glm5_sm120_patch.backend.metadata import most_tokens
-from glm5_sm120_patch.kernels.attention_tiling import Tiling, choose_tiling
-from glm5_sm120_patch.kernels.card import card_for
+from glm5_sm120_patch.backend.attention.impl import SparseMLAImpl
+from glm5_sm120_patch.backend.attention.metadata import most_tokens
+from glm5_sm120_patch.core import settings
+from glm5_sm120_patch.kernels.attention.tiling import Tiling, choose_tiling
+from glm5_sm120_patch.kernels.common.card import card_for
 
 _NEVER_SPLIT = 1 << 15  # so many tokens fill any card with one run each
 

@@ -6,18 +6,16 @@ import codecs
 import contextlib
 import json
 import os
-import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
-from glm5_sm120_patch.errors import Refusal, some_of
-from glm5_sm120_patch.planning.gguf_file import SHARD_NAME
+from glm5_sm120_patch.checkpoint.gguf.names import SHARD_NAME
+from glm5_sm120_patch.core.errors import Refusal, some_of
 
 CONFIG = "config.json"
 LFS_POINTER = b"version https://git-lfs"
 _LARGEST_JSON = 200 << 20
-_HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
 
 class Files(Protocol):
@@ -45,27 +43,6 @@ class Folder:
                 return [os.pread(file.fileno(), end - start, start) for start, end in spans]
         except OSError as error:
             raise Refusal(f"cannot read {path}: {error.strerror}. Check its access.") from error
-
-
-def locate(model: str) -> tuple[Files, str]:
-    """The files, and the name of the config among them."""
-    path = Path(os.path.expanduser(model))
-    try:
-        if model and path.is_dir():
-            return Folder(path), CONFIG
-        if path.is_file():
-            # vLLM would not pair a config of another name with the weights beside it.
-            return Folder(path.parent, None if path.name == CONFIG else path.name), path.name
-    except OSError as error:
-        raise Refusal(f"cannot read {path}: {error.strerror}. Check its access.") from error
-    if not _HUB_NAME.fullmatch(model) or path.suffix.lower() in (".json", ".gguf"):
-        raise Refusal(
-            f"{model!r} is no file or folder. Give a model's folder, its config.json, "
-            "a GGUF file, or a hub name of the form owner/model."
-        )
-    from glm5_sm120_patch.cli.diagnosis import hub
-
-    return hub.open_repository(model), CONFIG
 
 
 def gguf_path(model: str) -> Path | None:

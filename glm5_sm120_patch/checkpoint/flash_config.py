@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from glm5_sm120_patch.errors import Refusal
+from glm5_sm120_patch.core.errors import Refusal
 
 SIZES = ("index_kpool", "linear_num_heads", "linear_head_dim", "linear_conv_kernel_dim", "hc_mult")
 _DEFAULTS = {

@@ -6,9 +6,8 @@ import threading
 from collections.abc import Sequence
 from pathlib import Path
 
-from glm5_sm120_patch.cli import console
-from glm5_sm120_patch.cli.diagnosis.files import CONFIG, Files, Folder
-from glm5_sm120_patch.errors import Refusal
+from glm5_sm120_patch.checkpoint.files import CONFIG, Files, Folder
+from glm5_sm120_patch.core.errors import Refusal, summarise
 
 try:
     import huggingface_hub
@@ -101,6 +100,6 @@ def _denied(name: str, status: int) -> Refusal:
 
 def _unreachable(name: str, error: Exception) -> Refusal:
     return Refusal(
-        f"cannot get {name} from the hub ({console.summarise(error)}). Check the network and "
+        f"cannot get {name} from the hub ({summarise(error)}). Check the network and "
         "HF_ENDPOINT, or give a folder or a config.json."
     )

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import Any
 
-from glm5_sm120_patch.errors import Refusal
+from glm5_sm120_patch.core.errors import Refusal
 
 _IGNORE_KEYS = ("ignore", "exclude_modules", "ignored_layers", "modules_to_not_convert")
 _NVFP4_BITS = 4 + 8 / 16

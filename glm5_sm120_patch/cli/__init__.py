@@ -8,9 +8,11 @@ import json
 import sys
 from collections.abc import Sequence
 
-from glm5_sm120_patch.cli import bench, check, doctor
-from glm5_sm120_patch.errors import Refusal
-from glm5_sm120_patch.version import VERSION
+from glm5_sm120_patch.cli.bench import command as bench
+from glm5_sm120_patch.cli.check import command as check
+from glm5_sm120_patch.cli.doctor import command as doctor
+from glm5_sm120_patch.core.errors import Refusal
+from glm5_sm120_patch.core.version import VERSION
 
 _COMMANDS = {"doctor": doctor, "check": check, "bench": bench}
 

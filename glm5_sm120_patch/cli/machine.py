@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
-from glm5_sm120_patch import host
-from glm5_sm120_patch.errors import Refusal
-from glm5_sm120_patch.version import VERSION
+from glm5_sm120_patch.core import host
+from glm5_sm120_patch.core.errors import Refusal
+from glm5_sm120_patch.core.version import VERSION
 
 
 def describe_software() -> dict[str, Any]:
@@ -28,7 +28,7 @@ def describe_software() -> dict[str, Any]:
 def describe_gpu(without_one: str) -> dict[str, Any]:
     import torch
 
-    from glm5_sm120_patch.kernels.card import INTERPRETED, card_for
+    from glm5_sm120_patch.kernels.common.card import INTERPRETED, card_for
 
     if not torch.cuda.is_available():
         raise Refusal(f"torch finds no NVIDIA GPU. {without_one}")

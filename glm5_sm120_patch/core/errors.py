@@ -20,3 +20,11 @@ def some_of(names: Iterable[str], shown: int = 3) -> str:
     listed = list(names)
     rest = f" and {len(listed) - shown:,} more" if listed[shown:] else ""
     return ", ".join(listed[:shown]) + rest
+
+
+def summarise(error: BaseException) -> str:
+    """The root cause in one line; Triton wraps it in pages of source."""
+    while error.__cause__ is not None:
+        error = error.__cause__
+    lines = str(error).strip().splitlines() or [""]
+    return f"{type(error).__name__}: {lines[-1].strip()}"[:200]

@@ -2,7 +2,7 @@
 
 import os
 
-from glm5_sm120_patch.errors import Refusal
+from glm5_sm120_patch.core.errors import Refusal
 
 VARIABLE = "GLM5_SM120_PATCH"
 MODES = ("auto", "force", "off")

@@ -4,8 +4,8 @@ None synchronises with the host, so all can be captured in a CUDA graph, and eac
 repeatable. Under TRITON_INTERPRET=1 they take CPU tensors.
 """
 
-from glm5_sm120_patch.kernels.attention import sparse_mla
-from glm5_sm120_patch.kernels.paged_logits import paged_indexer_logits
-from glm5_sm120_patch.kernels.prefill_logits import indexer_logits
+from glm5_sm120_patch.kernels.attention.kernel import sparse_mla
+from glm5_sm120_patch.kernels.indexer.paged_logits import paged_indexer_logits
+from glm5_sm120_patch.kernels.indexer.prefill_logits import indexer_logits
 
 __all__ = ["indexer_logits", "paged_indexer_logits", "sparse_mla"]

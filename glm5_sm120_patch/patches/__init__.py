@@ -1,11 +1,20 @@
-"""One module for each seam in vLLM, found by being here. They import vLLM only inside functions."""
+"""One module for each hook point in vLLM, found by being in a group's folder.
+
+They import vLLM only inside functions. A module whose name starts with `_` is its group's helper.
+"""
 
 import importlib
 import pkgutil
 
-from glm5_sm120_patch.patch import Patch
+from glm5_sm120_patch.shim.patch import Patch
 
 ALL: tuple[Patch, ...] = tuple(
-    importlib.import_module(f"{__name__}.{module.name}").PATCH
-    for module in pkgutil.iter_modules(__path__)
+    sorted(
+        (
+            importlib.import_module(module.name).PATCH
+            for module in pkgutil.walk_packages(__path__, f"{__name__}.")
+            if not module.ispkg and "._" not in module.name
+        ),
+        key=lambda patch: patch.name,
+    )
 )

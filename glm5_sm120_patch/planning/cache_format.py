@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from glm5_sm120_patch import host
-from glm5_sm120_patch.errors import Refusal
+from glm5_sm120_patch.core import host
+from glm5_sm120_patch.core.errors import Refusal
 
 FP8_DS_MLA = "fp8_ds_mla"
 # Per-tensor fp8 ruins these models' small latents, so each e4m3 name means per-group scales.

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from glm5_sm120_patch import host
-from glm5_sm120_patch.errors import Refusal
+from glm5_sm120_patch.core import host
+from glm5_sm120_patch.core.errors import Refusal
 
 FEATURE = "DCP"
 INDEXER = "vllm.model_executor.layers.sparse_attn_indexer"

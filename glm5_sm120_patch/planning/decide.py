@@ -4,20 +4,14 @@ from __future__ import annotations
 
 from typing import Any
 
-from glm5_sm120_patch import hooks, host, settings
-from glm5_sm120_patch.plan import Plan
-from glm5_sm120_patch.planning import (
-    cache_format,
-    context_parallel,
-    flash,
-    limits,
-    speculation,
-    topk_sharing,
-)
-from glm5_sm120_patch.version import VERSION
+from glm5_sm120_patch.core import host, settings
+from glm5_sm120_patch.core.version import VERSION
+from glm5_sm120_patch.planning import cache_format, dcp, flash, limits, speculation, topk_sharing
+from glm5_sm120_patch.shim import state
+from glm5_sm120_patch.shim.plan import Plan
 
 ARCHITECTURES = ("GlmMoeDsaForCausalLM", "DeepseekV32ForCausalLM", *flash.ARCHITECTURES)
-BACKEND_PATH = "glm5_sm120_patch.backend.sparse_mla.SparseMLABackend"
+BACKEND_PATH = "glm5_sm120_patch.backend.attention.backend.SparseMLABackend"
 
 
 def is_served_model(vllm_config: Any) -> bool:
@@ -35,7 +29,7 @@ def names_our_backend(backend: Any) -> bool:
 
 def is_ours(vllm_config: Any) -> bool:
     mode = settings.mode()
-    if mode == "off" or not hooks.is_active() or not is_served_model(vllm_config):
+    if mode == "off" or not state.is_active or not is_served_model(vllm_config):
         return False
     sm = host.gpu_sm()
     if sm is None:
@@ -54,7 +48,7 @@ def make_plan(vllm_config: Any) -> Plan:
     limits.check_gpu(sm)
     limits.check_model(vllm_config.model_config)
     limits.check_features(vllm_config)
-    context_parallel.check(vllm_config)
+    dcp.check(vllm_config)
     if is_flash := flash.is_model(vllm_config.model_config):
         flash.check(vllm_config)
     else:
@@ -67,6 +61,6 @@ def make_plan(vllm_config: Any) -> Plan:
         flash.why_no_fp8_cache(vllm_config.model_config),
     )
     speculation.check_draft_cache(vllm_config, cache)
-    features = [context_parallel.FEATURE] if context_parallel.is_used(vllm_config) else []
+    features = [dcp.FEATURE] if dcp.is_used(vllm_config) else []
     features += [flash.FEATURE] if is_flash else []
     return Plan(version=VERSION, sm=sm, kv_cache_dtype=cache, features=features)

@@ -9,8 +9,8 @@ import shutil
 from pathlib import Path
 from typing import Any
 
-from glm5_sm120_patch import host
-from glm5_sm120_patch.errors import Refusal
+from glm5_sm120_patch.core import host
+from glm5_sm120_patch.core.errors import Refusal
 
 FEATURE = "GLM-5.3-Flash"
 ARCHITECTURES = ("Glm5NextForCausalLM", "Glm5NextForConditionalGeneration")

@@ -3,21 +3,18 @@
 from __future__ import annotations
 
 import os
-import re
 from typing import TYPE_CHECKING, Any
 
-from glm5_sm120_patch import host, settings
-from glm5_sm120_patch.errors import Refusal
+from glm5_sm120_patch.checkpoint.gguf.names import INSTALL
+from glm5_sm120_patch.core import host, settings
+from glm5_sm120_patch.core.errors import Refusal
 
 if TYPE_CHECKING:
-    from glm5_sm120_patch.gguf_model.header import Header
-    from glm5_sm120_patch.plan import Plan
+    from glm5_sm120_patch.checkpoint.gguf.header import Header
+    from glm5_sm120_patch.shim.plan import Plan
 
 FEATURE = "GGUF"
-PLUGIN_RELEASE = "vllm-gguf-plugin==0.0.5"
-INSTALL = f"Run `pip install --no-deps gguf {PLUGIN_RELEASE}`."
 NEEDS_PLUGIN = f"vLLM reads GGUF files only with vllm-gguf-plugin. {INSTALL}"
-SHARD_NAME = re.compile(r".*-(?P<number>\d{5})-of-(?P<count>\d{5})\.gguf", re.IGNORECASE)
 
 
 def is_left_to_plugin() -> bool:
@@ -33,10 +30,6 @@ def add_to(plan: Plan, vllm_config: Any) -> None:
     # Compiled graphs hold the tensors' types, and the plan is part of their cache's key.
     plan["gguf"] = checked_header(vllm_config).digest
     plan["features"].append(FEATURE)
-    from glm5_sm120_patch import ledger  # it needs wrapt, which reading a header does not
-
-    # Now: without them the plugin's loader runs, and no worker comes to ask.
-    ledger.require("gguf_loader", "gguf_draft_config")
 
 
 def _formats(vllm_config: Any) -> tuple[str | None, str]:
@@ -55,7 +48,7 @@ def checked_header(vllm_config: Any) -> Header:
     """Raises Refusal unless this engine can be served from its file."""
     check_release()
     _check_flags(vllm_config)
-    from glm5_sm120_patch.gguf_model import faults, header, metadata
+    from glm5_sm120_patch.checkpoint.gguf import faults, header, metadata
 
     model, tp = vllm_config.model_config, vllm_config.parallel_config.tensor_parallel_size
     path = model.model_weights or model.model

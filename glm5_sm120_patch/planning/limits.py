@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
-from glm5_sm120_patch import host
-from glm5_sm120_patch.errors import Refusal
+from glm5_sm120_patch.core import host
+from glm5_sm120_patch.core.errors import Refusal
+from glm5_sm120_patch.core.settings import USE_STOCK
 from glm5_sm120_patch.planning import flash
-from glm5_sm120_patch.settings import USE_STOCK
 
 _DIMENSIONS = {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "index_head_dim": 128}
 _INDEXER_PAGE = 64

@@ -10,9 +10,9 @@ import itertools
 import time
 from typing import Any
 
-from glm5_sm120_patch import settings
-from glm5_sm120_patch.errors import Refusal
-from glm5_sm120_patch.plan import KEY, Plan
+from glm5_sm120_patch.core import settings
+from glm5_sm120_patch.core.errors import Refusal
+from glm5_sm120_patch.shim.plan import KEY, Plan
 
 # The ranks have just left a barrier together.
 PATIENCE_SECONDS = 60

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from glm5_sm120_patch import host
-from glm5_sm120_patch.errors import Refusal
+from glm5_sm120_patch.core import host
+from glm5_sm120_patch.core.errors import Refusal
 from glm5_sm120_patch.planning.cache_format import FP8_DS_MLA
 
 _BUILDER = "vllm.v1.attention.backends.mla.indexer"

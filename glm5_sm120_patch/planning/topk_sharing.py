@@ -9,8 +9,9 @@ import itertools
 import json
 from typing import Any
 
-from glm5_sm120_patch import host
-from glm5_sm120_patch.errors import Refusal
+from glm5_sm120_patch.checkpoint.sharing import shared_by_pattern, shared_layers
+from glm5_sm120_patch.core import host
+from glm5_sm120_patch.core.errors import Refusal
 
 _LEGACY_MODEL = "vllm.model_executor.models.deepseek_v2"
 
@@ -42,21 +43,6 @@ def check(vllm_config: Any) -> None:
         _check_pipeline_split(config.num_hidden_layers, stages, shared)
 
 
-def shared_layers(config: Any) -> set[int]:
-    if kinds := getattr(config, "indexer_types", None):
-        return {layer for layer, kind in enumerate(kinds) if kind == "shared"}
-    return _shared_by_pattern(config)
-
-
-def _shared_by_pattern(config: Any) -> set[int]:
-    layers = range(config.num_hidden_layers)
-    if (pattern := getattr(config, "index_topk_pattern", None)) is not None:
-        return {layer for layer, mark in zip(layers, pattern, strict=False) if mark == "S"}
-    period = max(getattr(config, "index_topk_freq", 1), 1)
-    first_of_period = getattr(config, "index_skip_topk_offset", 2) - 1
-    return {n for n in layers if n > first_of_period and (n - first_of_period) % period}
-
-
 def _model_source(model_config: Any) -> str:
     """The code of the class that vLLM will build. An unknown one is taken for the legacy class."""
     registered = model_config.registry.models.get(model_config.architecture)
@@ -66,7 +52,7 @@ def _model_source(model_config: Any) -> str:
 
 
 def _check_pattern_agrees(config: Any, shared: set[int]) -> None:
-    if _shared_by_pattern(config) != shared:
+    if shared_by_pattern(config) != shared:
         pattern = "".join("S" if n in shared else "F" for n in range(config.num_hidden_layers))
         raise Refusal(
             f"vLLM {host.vllm_version()}'s class for this model ignores indexer_types, and the "

@@ -12,10 +12,10 @@ from typing import Any
 
 import wrapt
 
-from glm5_sm120_patch import hooks, host, settings
-from glm5_sm120_patch.errors import Refusal
-from glm5_sm120_patch.patch import Mismatch, Patch
-from glm5_sm120_patch.plan import running_plan
+from glm5_sm120_patch.core import host, settings
+from glm5_sm120_patch.core.errors import Refusal
+from glm5_sm120_patch.shim import state
+from glm5_sm120_patch.shim.patch import Mismatch, Patch
 
 APPLIED, SKIPPED, FAILED, NEVER_FIRED = "applied", "skipped", "failed", "never fired"
 
@@ -75,7 +75,7 @@ def require(*names: str) -> None:
 
 def restore_originals() -> None:
     # An engine in this process still calls the wrappers, which leave other engines alone.
-    if running_plan():
+    if state.running_plan:
         return
     for entry in _entries.values():
         _unwrap(entry)
@@ -84,7 +84,7 @@ def restore_originals() -> None:
 
 def _fire(entry: Entry, module: ModuleType) -> None:
     """Never raises: that would fail vLLM's import, and a second import would be unpatched."""
-    if entry.state != NEVER_FIRED or not hooks.is_active():
+    if entry.state != NEVER_FIRED or not state.is_active:
         return
     try:
         if _skip_if_not_needed(entry):

@@ -11,8 +11,8 @@ from dataclasses import dataclass
 from types import ModuleType
 from typing import Any
 
-from glm5_sm120_patch import host
-from glm5_sm120_patch.plan import current_plan
+from glm5_sm120_patch.core import host
+from glm5_sm120_patch.shim.plan import current_plan
 
 # wrapt's calling convention: (wrapped, instance, args, kwargs).
 Wrapper = Callable[[Any, Any, tuple[Any, ...], dict[str, Any]], Any]

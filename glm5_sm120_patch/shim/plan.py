@@ -4,14 +4,12 @@ from __future__ import annotations
 
 from typing import Any
 
-from glm5_sm120_patch import hooks, settings
-from glm5_sm120_patch.errors import Refusal
-from glm5_sm120_patch.version import VERSION
+from glm5_sm120_patch.core import settings
+from glm5_sm120_patch.core.errors import Refusal
+from glm5_sm120_patch.core.version import VERSION
+from glm5_sm120_patch.shim import state
 
 KEY = "glm5_sm120_patch"
-
-_latest: Plan | None = None
-_running: Plan | None = None
 
 
 class Plan(dict[str, Any]):
@@ -33,7 +31,7 @@ def _receive(fields: dict[str, Any]) -> Plan:
             f"the engine was planned by version {fields['version']}, but this process has "
             f"{VERSION}. Install the same version on every node."
         )
-    if not hooks.is_active():
+    if not state.is_active:
         raise Refusal(
             "the engine was planned for our kernels, but this process is not hooked. "
             f"Give {settings.VARIABLE} the same value on every node."
@@ -47,8 +45,7 @@ def plan_of(vllm_config: Any) -> Plan | None:
 
 
 def store_plan(vllm_config: Any, plan: Plan | None) -> None:
-    global _latest
-    _latest = plan
+    state.latest_plan = plan
     if plan is None and plan_of(vllm_config) is None:
         return
     # A copy, because the user may pass the same dict to another engine.
@@ -58,20 +55,11 @@ def store_plan(vllm_config: Any, plan: Plan | None) -> None:
 
 def start_running(plan: Plan | None) -> None:
     """Note whose sparse layers this process holds: vLLM sets no config while it runs them."""
-    global _latest, _running
-    _latest = _running = plan
-
-
-def running_plan() -> Plan | None:
-    return _running
-
-
-def latest_plan() -> Plan | None:
-    return _latest
+    state.latest_plan = state.running_plan = plan
 
 
 def current_plan() -> Plan | None:
     from vllm.config import get_current_vllm_config_or_none
 
     vllm_config = get_current_vllm_config_or_none()
-    return _running if vllm_config is None else plan_of(vllm_config)
+    return state.running_plan if vllm_config is None else plan_of(vllm_config)

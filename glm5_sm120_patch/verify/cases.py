@@ -10,13 +10,15 @@ from typing import Any, NamedTuple
 import torch
 
 from glm5_sm120_patch import kernels
-from glm5_sm120_patch.kernels import accuracy, card, reference
-from glm5_sm120_patch.kernels.ampere import effects, hadamard, latents, pools, queries
-from glm5_sm120_patch.kernels.ampere import reference as ampere_reference
-from glm5_sm120_patch.kernels.ampere import samples as ampere_samples
-from glm5_sm120_patch.kernels.attention_tiling import TILES
-from glm5_sm120_patch.kernels.samples import SCALE, Sampler
-from glm5_sm120_patch.kernels.sharded_case import ShardedCase
+from glm5_sm120_patch.kernels.ampere import hadamard, latents, pools, queries
+from glm5_sm120_patch.kernels.attention.tiling import TILES
+from glm5_sm120_patch.kernels.common import card
+from glm5_sm120_patch.verify import accuracy, reference
+from glm5_sm120_patch.verify.ampere import effects
+from glm5_sm120_patch.verify.ampere import reference as ampere_reference
+from glm5_sm120_patch.verify.ampere import samples as ampere_samples
+from glm5_sm120_patch.verify.dcp_case import ShardedCase
+from glm5_sm120_patch.verify.samples import SCALE, Sampler
 
 Call = tuple[tuple[Any, ...], dict[str, Any]]
 _TOPK = 150 if card.INTERPRETED else 2048

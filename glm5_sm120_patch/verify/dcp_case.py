@@ -7,9 +7,11 @@ from typing import NamedTuple
 import torch
 
 from glm5_sm120_patch import kernels
-from glm5_sm120_patch.kernels import accuracy, card, reference, sharded_topk
-from glm5_sm120_patch.kernels.samples import SCALE, Sampler
-from glm5_sm120_patch.kernels.sharding import Shard, own_positions
+from glm5_sm120_patch.kernels.common import card
+from glm5_sm120_patch.kernels.dcp import topk as dcp_topk
+from glm5_sm120_patch.kernels.dcp.positions import Shard, own_positions
+from glm5_sm120_patch.verify import accuracy, reference
+from glm5_sm120_patch.verify.samples import SCALE, Sampler
 
 _TOPK = 32 if card.INTERPRETED else 2048
 _PAGE = 64
@@ -29,9 +31,9 @@ def topk_in_turn(logits: torch.Tensor, k: int, shards: list[Shard]) -> torch.Ten
     nominees = []
     for shard in shards:
         own = logits[:, held_by(shard, logits.shape[1])].contiguous()
-        nominees.append(sharded_topk.nominate(own, topk(own, k), None, shard))
+        nominees.append(dcp_topk.nominate(own, topk(own, k), None, shard))
     picks = logits.new_empty(len(logits), k, dtype=torch.int32)
-    sharded_topk.elect(torch.stack(nominees), picks)
+    dcp_topk.elect(torch.stack(nominees), picks)
     return picks
 
 

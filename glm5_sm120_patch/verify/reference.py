@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import torch
 
-from glm5_sm120_patch.kernels import formats
+from glm5_sm120_patch.kernels.common import formats
 
 
 def sparse_mla(

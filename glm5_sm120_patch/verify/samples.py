@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from glm5_sm120_patch.kernels import formats
+from glm5_sm120_patch.kernels.common import formats
 
 SCALE = 256**-0.5  # GLM-5's
 

@@ -7,7 +7,7 @@ import torch
 @pytest.fixture
 def make_layer(device):
     """Returns our impl, and a config that holds it as a worker's does."""
-    from glm5_sm120_patch.backend import impl as module
+    from glm5_sm120_patch.backend.attention import impl as module
 
     def make(tokens=8, heads=8, picks=64, cache="fp8_ds_mla", ranks=1):
         config = SimpleNamespace(

@@ -25,9 +25,10 @@ def main(device, folder):
     from harness.gguf_models import blocks
     from vllm_gguf_plugin import ops
 
-    from glm5_sm120_patch.gguf_model import header, packing, shares
-    from glm5_sm120_patch.gguf_model.experts import PackedExperts
-    from glm5_sm120_patch.gguf_model.linear import PackedLinear
+    from glm5_sm120_patch.backend.gguf import shares
+    from glm5_sm120_patch.backend.gguf.experts import PackedExperts
+    from glm5_sm120_patch.backend.gguf.linear import PackedLinear
+    from glm5_sm120_patch.checkpoint.gguf import header, packing
 
     def stored(name, kind, *stack):
         kind, path = gguf.GGMLQuantizationType[kind], folder / name

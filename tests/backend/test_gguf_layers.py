@@ -14,7 +14,7 @@ TESTS = Path(__file__).parents[1]
 # Last on the path: the other folders in tests/ would hide real packages.
 PROGRAM = (
     f"import runpy, sys; sys.path.append({str(TESTS)!r});"
-    "runpy.run_module('gguf_files.layer_errors', run_name='__main__')"
+    "runpy.run_module('backend.gguf_layer_errors', run_name='__main__')"
 )
 
 

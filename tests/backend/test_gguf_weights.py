@@ -8,8 +8,9 @@ import torch
 from harness.engine.memory_probe import resident_bytes
 from harness.gguf_models import convert, files
 
-from glm5_sm120_patch.errors import Refusal
-from glm5_sm120_patch.gguf_model import header, layout, metadata, packing, shares, values
+from glm5_sm120_patch.backend.gguf import shares, values
+from glm5_sm120_patch.checkpoint.gguf import header, layout, metadata, packing
+from glm5_sm120_patch.core.errors import Refusal
 
 Kind = gguf.GGMLQuantizationType
 

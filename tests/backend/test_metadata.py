@@ -4,7 +4,7 @@ import torch
 
 
 def test_tokens_find_their_requests_after_sleep_has_wiped_the_builders_memory():
-    from glm5_sm120_patch.backend.metadata import SparseMLAMetadataBuilder
+    from glm5_sm120_patch.backend.attention.metadata import SparseMLAMetadataBuilder
 
     config = SimpleNamespace(
         speculative_config=None,

@@ -7,8 +7,8 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from glm5_sm120_patch.kernels.samples import Sampler
-from glm5_sm120_patch.patches import scratch_memory
+from glm5_sm120_patch.patches.engine import scratch_memory
+from glm5_sm120_patch.verify.samples import Sampler
 
 
 class Allocations(TorchDispatchMode):

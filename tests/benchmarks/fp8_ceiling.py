@@ -13,8 +13,8 @@ import triton.language as tl
 from triton.testing import do_bench
 
 from glm5_sm120_patch import kernels
-from glm5_sm120_patch.cli.benchmark import peers
-from glm5_sm120_patch.kernels.samples import Sampler
+from glm5_sm120_patch.cli.bench import peers
+from glm5_sm120_patch.verify.samples import Sampler
 
 TOKENS, CONTEXT, HEADS = 1024, 131_072, 32  # a chunk from the middle of a 256K prompt
 TILES = ((32, 256, 2), (32, 256, 1), (64, 256, 1), (128, 128, 1))  # rows, keys, heads a step

@@ -3,9 +3,10 @@ from xml.etree import ElementTree
 
 import pytest
 
-from glm5_sm120_patch.cli import bench, main
-from glm5_sm120_patch.cli.benchmark import chart, measure, shapes
-from glm5_sm120_patch.kernels.samples import Sampler
+from glm5_sm120_patch.cli import main
+from glm5_sm120_patch.cli.bench import chart, measure, shapes
+from glm5_sm120_patch.cli.bench import command as bench
+from glm5_sm120_patch.verify.samples import Sampler
 
 GPU = {"name": "A <card>", "sm": 90, "compiled_for": 120, "bytes_per_second": 1e12, "l2_bytes": 1}
 SMALL_SHAPES = [

@@ -3,8 +3,9 @@ import json
 import pytest
 
 from glm5_sm120_patch import kernels
-from glm5_sm120_patch.cli import compile_only, main
-from glm5_sm120_patch.kernels import cases
+from glm5_sm120_patch.cli import main
+from glm5_sm120_patch.cli.check import compile_only
+from glm5_sm120_patch.verify import cases
 
 SM120_SHARED_BYTES = 101_376
 

@@ -14,7 +14,7 @@ from harness.mock_server import MockServer, plainly
 
 import glm5_sm120_patch
 from glm5_sm120_patch.cli import main
-from glm5_sm120_patch.cli.recall import chat
+from glm5_sm120_patch.cli.check.recall import chat
 
 KEY = "a-made-up-key"
 ALL_HIT = ["hit"] * 5

@@ -19,10 +19,11 @@ from harness.models.spec import ModelSpec
 from safetensors.torch import load_file, save_file
 
 import glm5_sm120_patch
-from glm5_sm120_patch import host, patches
+from glm5_sm120_patch import patches
 from glm5_sm120_patch.cli import main
-from glm5_sm120_patch.cli.diagnosis import start_up
-from glm5_sm120_patch.kernels import formats
+from glm5_sm120_patch.cli.doctor import start_up
+from glm5_sm120_patch.core import host
+from glm5_sm120_patch.kernels.common import formats
 
 TINY = ModelSpec(layers="FS", hidden=128, vocabulary=64, experts=2, mtp=True)
 GLM5 = ModelSpec().config() | {

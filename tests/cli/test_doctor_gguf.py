@@ -13,9 +13,9 @@ from harness.gguf_models import convert, installs
 from harness.gguf_models.spec import GgufSpec
 
 from glm5_sm120_patch import patches
+from glm5_sm120_patch.checkpoint.gguf import header, layout, metadata
 from glm5_sm120_patch.cli import main
-from glm5_sm120_patch.cli.diagnosis import start_up
-from glm5_sm120_patch.gguf_model import header, layout, metadata
+from glm5_sm120_patch.cli.doctor import start_up
 
 CARD = ("--sm", "120", "--gpu-memory", "96")
 GLM5 = GgufSpec(layers="F" * 78, dense_layers=3, heads=64, top_k=2048, mtp=True).config() | {

@@ -3,7 +3,8 @@
 from dataclasses import replace
 
 from harness.agreement import ROUNDING_LIMIT, SHARE_OF_DENSE_LIMIT
-from releases.matrix import SPECULATION, WARM_UP_BY_NAME, minor
+from harness.engine.outcome import SERVING_KERNELS
+from harness.releases import SPECULATION, WARM_UP_BY_NAME, minor
 
 from glm5_sm120_patch import patches
 
@@ -18,7 +19,7 @@ def agreement(outcome, judges):
         "prefill_share": sparse.past_top_k / dense.past_top_k,
         "decode_share": sparse.decoded / dense.decoded,
     }
-    assert {"attention", "prefill_logits", "paged_logits"} <= set(worker.launches)
+    assert set(worker.launches) >= SERVING_KERNELS
     assert figures["within_top_k"] < ROUNDING_LIMIT[worker.cache_dtype], figures
     assert figures["prefill_share"] < SHARE_OF_DENSE_LIMIT, figures
     assert figures["decode_share"] < SHARE_OF_DENSE_LIMIT, figures

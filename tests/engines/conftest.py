@@ -1,13 +1,18 @@
+import functools
+
 import pytest
-from engine.scenarios import SCENARIOS
-from harness.engine.pool import Pool
 
 
 @pytest.fixture(scope="session")
-def cpu_engines(tmp_path_factory):
-    return Pool(SCENARIOS, tmp_path_factory.mktemp("models"), tmp_path_factory.mktemp("engines"))
+def pool_of(tmp_path_factory):
+    """Gives the one pool of a marks.Suite."""
+    folder = tmp_path_factory.mktemp
+    return functools.cache(
+        lambda suite: suite.pool(suite.scenarios, folder("models"), folder("engines"))
+    )
 
 
 @pytest.fixture
-def engine(request, cpu_engines):
-    return cpu_engines.wait_for(request.param)
+def engine(request, pool_of):
+    suite, name = request.param
+    return pool_of(suite).wait_for(name)

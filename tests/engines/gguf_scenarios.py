@@ -3,12 +3,13 @@
 from dataclasses import replace
 
 from harness import gpu
-from harness.engine.marks import each_engine
+from harness.engine.marks import Suite
 from harness.engine.scenario import Batch, Scenario, mtp, parallel, random_prompts
+from harness.gguf_models.engines import GgufPool
 from harness.gguf_models.spec import GgufSpec
 from harness.releases import LEGACY_MODEL_CODE, NEW_MODEL_CODE
 
-from glm5_sm120_patch.host import TESTED_RELEASES
+from glm5_sm120_patch.core.host import TESTED_RELEASES
 
 BF16 = {"kv_cache_dtype": "bfloat16"}
 FIRST_WITH_PLUGIN = TESTED_RELEASES.index("0.24.0")
@@ -73,8 +74,9 @@ ON_GPU = {
     "q8_0": replace(_ON_GPU, model=replace(_LARGER, mix="q8_0", tensors_a_shard=0)),
     "bf16": replace(_ON_GPU, model=replace(_LARGER, mix="bf16", tensors_a_shard=0)),
 }
+SUITE = Suite(SCENARIOS | BROKEN, {QUICK}, GgufPool)
 
 
 def on_engines(*names):
     """Run a test once for each name. Its `engine` fixture is a pool.Run."""
-    return each_engine(names, {QUICK}, "gguf-{}".format)
+    return SUITE.each(names, "gguf-{}".format)

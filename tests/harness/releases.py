@@ -12,7 +12,12 @@ from pathlib import Path
 
 NEW_MODEL_CODE = "0.35.0"
 LEGACY_MODEL_CODE = "0.26.0"
+FIRST_WITH_FLASH = "0.30.0"
 OLD_INDEXER_CODE = "0.18.1"
+
+# The first minor release on which each works. Before it, we refuse.
+SPECULATION, SHARING, DCP, INDEXER_TYPES, ANY_PIPELINE_SPLIT = 17, 24, 25, 34, 34
+WARM_UP_BY_NAME = 30  # from here vLLM warms up the indexer only for backends that it lists
 
 CACHE = Path(sys.prefix) / "vllm-releases"
 # Nine tenths of a wheel, and of no use without a GPU.
@@ -71,3 +76,7 @@ def _unpack(version, folder, binaries):
         with zipfile.ZipFile(wheel) as archive:
             names = [n for n in archive.namelist() if binaries or not n.endswith(BINARIES)]
             archive.extractall(folder, names)
+
+
+def minor(release):
+    return int(release.split(".")[1])

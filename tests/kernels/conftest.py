@@ -2,8 +2,6 @@ import pytest
 import triton
 from hypothesis import HealthCheck, settings
 
-from glm5_sm120_patch.kernels.samples import Sampler
-
 settings.register_profile(
     "seeded",
     derandomize=True,
@@ -13,11 +11,6 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
-
-
-@pytest.fixture
-def sampler(device):
-    return Sampler(device)
 
 
 @pytest.fixture(params=["fp8 instructions", "fp8 by hand"])

@@ -5,19 +5,12 @@ import torch
 import triton
 import triton.language as tl
 
-from glm5_sm120_patch.cli import compile_only
-from glm5_sm120_patch.kernels import cases, formats
-from glm5_sm120_patch.kernels.ampere import (
-    effects,
-    encode,
-    hadamard,
-    latents,
-    pools,
-    queries,
-    reference,
-    samples,
-)
-from glm5_sm120_patch.kernels.samples import Sampler
+from glm5_sm120_patch.cli.check import compile_only
+from glm5_sm120_patch.kernels.ampere import encode, hadamard, latents, pools, queries
+from glm5_sm120_patch.kernels.common import formats
+from glm5_sm120_patch.verify import cases
+from glm5_sm120_patch.verify.ampere import effects, reference, samples
+from glm5_sm120_patch.verify.samples import Sampler
 
 CASES = [name for name, case in cases.ALL.items() if isinstance(case, cases.AmpereCase)]
 KERNEL_CASES = [

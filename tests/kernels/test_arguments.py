@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from glm5_sm120_patch import kernels
-from glm5_sm120_patch.kernels.samples import SCALE
+from glm5_sm120_patch.verify.samples import SCALE
 
 
 def valid_call(kernel, sampler):

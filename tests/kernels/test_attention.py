@@ -7,8 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from glm5_sm120_patch import kernels
-from glm5_sm120_patch.kernels import accuracy, formats, reference
-from glm5_sm120_patch.kernels.samples import SCALE, Sampler
+from glm5_sm120_patch.kernels.common import formats
+from glm5_sm120_patch.verify import accuracy, reference
+from glm5_sm120_patch.verify.samples import SCALE, Sampler
 
 either_cache = pytest.mark.parametrize("cache_dtype", [torch.bfloat16, torch.uint8], ids=str)
 

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from glm5_sm120_patch import kernels
-from glm5_sm120_patch.kernels import card
-from glm5_sm120_patch.kernels.samples import SCALE
+from glm5_sm120_patch.kernels.common import card
+from glm5_sm120_patch.verify.samples import SCALE
 
 
 @pytest.fixture(autouse=True)

@@ -7,8 +7,8 @@ import torch
 import triton
 
 from glm5_sm120_patch import kernels
-from glm5_sm120_patch.kernels import accuracy, cases, reference
-from glm5_sm120_patch.kernels.samples import SCALE
+from glm5_sm120_patch.verify import accuracy, cases, reference
+from glm5_sm120_patch.verify.samples import SCALE
 
 pytestmark = pytest.mark.gpu
 

@@ -2,8 +2,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from glm5_sm120_patch.kernels.pool_tails import keep_tails, pool_members
-from glm5_sm120_patch.kernels.samples import Sampler
+from glm5_sm120_patch.kernels.indexer.pool_tails import keep_tails, pool_members
+from glm5_sm120_patch.verify.samples import Sampler
 
 POOL = 4
 

@@ -5,10 +5,10 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from glm5_sm120_patch.kernels import sharded_topk
-from glm5_sm120_patch.kernels.samples import Sampler
-from glm5_sm120_patch.kernels.sharded_case import ShardedCase, held_by, topk, topk_in_turn
-from glm5_sm120_patch.kernels.sharding import Shard, own_positions
+from glm5_sm120_patch.kernels.dcp import topk as dcp_topk
+from glm5_sm120_patch.kernels.dcp.positions import Shard, own_positions
+from glm5_sm120_patch.verify.dcp_case import ShardedCase, held_by, topk, topk_in_turn
+from glm5_sm120_patch.verify.samples import Sampler
 
 
 @pytest.mark.parametrize("cache_dtype", [torch.bfloat16, torch.uint8], ids=str)
@@ -41,18 +41,18 @@ def test_rows_may_start_past_column_0_and_picks_may_be_a_view(sampler):
     logits, shard = sampler.normal(2, 50), Shard(1, 2)
     picks, starts = sampler.integers(20, 2, 16)[:, :8], 10 + sampler.integers(20, 2)
     shifted = logits.gather(1, starts[:, None] + torch.arange(20, device=sampler.device))
-    nominees = sharded_topk.nominate(logits, picks, starts, shard)
-    assert torch.equal(nominees, sharded_topk.nominate(shifted, picks.clone(), None, shard))
+    nominees = dcp_topk.nominate(logits, picks, starts, shard)
+    assert torch.equal(nominees, dcp_topk.nominate(shifted, picks.clone(), None, shard))
 
     buffer = torch.full((2, 16), -7, dtype=torch.int32, device=sampler.device)
-    sharded_topk.elect(nominees[None], buffer[:, :8])
+    dcp_topk.elect(nominees[None], buffer[:, :8])
     assert torch.equal(buffer[:, :8], 2 * picks + 1)
     assert (buffer[:, 8:] == -7).all()
 
 
 def test_stale_picks_past_the_logits_are_dropped(sampler):
     picks = sampler.integers(9, 1, 8)
-    nominees = sharded_topk.nominate(sampler.normal(1, 0), picks, None, Shard(0, 2))
+    nominees = dcp_topk.nominate(sampler.normal(1, 0), picks, None, Shard(0, 2))
     assert (nominees[:, 1] == -1).all()
 
 

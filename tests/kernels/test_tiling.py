@@ -3,11 +3,11 @@ import itertools
 import pytest
 import torch
 
-from glm5_sm120_patch.kernels import cases
-from glm5_sm120_patch.kernels.attention_tiling import TILES, choose_tiling
-from glm5_sm120_patch.kernels.card import Card
-from glm5_sm120_patch.kernels.merge import MOST_RUNS
-from glm5_sm120_patch.kernels.samples import Sampler
+from glm5_sm120_patch.kernels.attention.merge import MOST_RUNS
+from glm5_sm120_patch.kernels.attention.tiling import TILES, choose_tiling
+from glm5_sm120_patch.kernels.common.card import Card
+from glm5_sm120_patch.verify import cases
+from glm5_sm120_patch.verify.samples import Sampler
 
 CARDS = {
     "RTX PRO 6000": Card(120, 188, 102_400),

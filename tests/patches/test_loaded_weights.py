@@ -3,9 +3,9 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from glm5_sm120_patch.errors import Refusal
-from glm5_sm120_patch.patches.loaded_weights import _checking_load, _is_required
-from glm5_sm120_patch.planning.completeness import missing_weights
+from glm5_sm120_patch.checkpoint.completeness import missing_weights
+from glm5_sm120_patch.core.errors import Refusal
+from glm5_sm120_patch.patches.engine.loaded_weights import _checking_load, _is_required
 
 INDEXER = "model.layers.0.self_attn.indexer"
 FUSED = f"{INDEXER}.wk_weights_proj.weight"

@@ -6,8 +6,8 @@ import pytest
 import torch
 from harness import releases
 
-from glm5_sm120_patch import host
-from glm5_sm120_patch.patches import decode_topk
+from glm5_sm120_patch.core import host
+from glm5_sm120_patch.patches.indexer import decode_topk
 
 K = 2048
 OPS = "torch.ops._C."

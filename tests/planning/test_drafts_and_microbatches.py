@@ -2,7 +2,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from glm5_sm120_patch.errors import Refusal
+from glm5_sm120_patch.core.errors import Refusal
 from glm5_sm120_patch.planning.speculation import check_draft_cache
 
 

@@ -6,18 +6,20 @@ from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
-from flash.scenarios import FIRST_RELEASE, MODEL
 from harness import releases
 from harness.models import checkpoint
+from harness.models.spec import FLASH
+from harness.releases import FIRST_WITH_FLASH
 from safetensors.torch import load_file, save_file
 
-from glm5_sm120_patch import host
+from glm5_sm120_patch.checkpoint import completeness
 from glm5_sm120_patch.cli import main
-from glm5_sm120_patch.cli.diagnosis import start_up
-from glm5_sm120_patch.errors import Refusal
-from glm5_sm120_patch.planning import cache_format, completeness, flash
+from glm5_sm120_patch.cli.doctor import start_up
+from glm5_sm120_patch.core import host
+from glm5_sm120_patch.core.errors import Refusal
+from glm5_sm120_patch.planning import cache_format, flash
 
-TINY = replace(MODEL, hidden=128, vocabulary=64, experts=2, mtp=True, quantization=None)
+TINY = replace(FLASH, hidden=128, vocabulary=64, experts=2, mtp=True, quantization=None)
 CARD = ("--sm", "120", "--tp", "1", "--gpu-memory", "8")
 
 
@@ -36,7 +38,7 @@ def installed(monkeypatch):
 
 
 def engine(pipeline=1, dcp=1, drafts=0, dtype="bfloat16", **fields):
-    config = SimpleNamespace(**MODEL.config() | fields)
+    config = SimpleNamespace(**FLASH.config() | fields)
     return SimpleNamespace(
         model_config=SimpleNamespace(
             architecture=flash.ARCHITECTURES[0], dtype=dtype, hf_text_config=config
@@ -60,7 +62,7 @@ def check(config):
         (releases.NEW_MODEL_CODE, {"dcp": 2}, "--decode-context-parallel-size is not"),
         (releases.NEW_MODEL_CODE, {"dtype": "float16"}, "--dtype bfloat16"),
         (releases.NEW_MODEL_CODE, {"indexer_types": ["full", "shared"]}, "share one"),
-        (FIRST_RELEASE, {"drafts": 2}, "Draft one token"),
+        (FIRST_WITH_FLASH, {"drafts": 2}, "Draft one token"),
         (releases.LEGACY_MODEL_CODE, {}, "Upgrade to 0.30"),
     ],
     ids=str,
@@ -72,7 +74,7 @@ def test_refusals(installed, release, settings, message):
 
 
 def test_the_first_release_is_told_to_use_a_bf16_cache(installed):
-    installed(FIRST_RELEASE)
+    installed(FIRST_WITH_FLASH)
     reason = flash.why_no_fp8_cache(engine().model_config)
     with pytest.raises(Refusal, match=r"without rope.*--kv-cache-dtype bfloat16"):
         cache_format.choose("fp8", "bfloat16", 120, reason)

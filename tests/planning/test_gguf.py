@@ -7,10 +7,10 @@ import gguf
 import numpy
 import pytest
 
-from glm5_sm120_patch import host
-from glm5_sm120_patch.errors import Refusal
-from glm5_sm120_patch.gguf_model import header
-from glm5_sm120_patch.planning import gguf_file
+from glm5_sm120_patch.checkpoint.gguf import header
+from glm5_sm120_patch.core import host
+from glm5_sm120_patch.core.errors import Refusal
+from glm5_sm120_patch.planning import gguf as gguf_plan
 
 Kind = gguf.GGMLQuantizationType
 ONES = numpy.ones(256, numpy.float32), Kind.F32
@@ -34,7 +34,7 @@ def start(small):
                 method=draft[0], draft_model_config=SimpleNamespace(model=draft[1])
             ),
         }
-        return gguf_file.checked_header(SimpleNamespace(**engine | others))
+        return gguf_plan.checked_header(SimpleNamespace(**engine | others))
 
     return start
 
@@ -122,7 +122,7 @@ def test_an_engine_without_the_plugin_is_told_to_install_it():
     model = SimpleNamespace(model="model.gguf", quantization=None)
     engine = SimpleNamespace(model_config=model, load_config=SimpleNamespace(load_format="auto"))
     with pytest.raises(Refusal, match=r"pip install .*vllm-gguf-plugin"):
-        gguf_file.add_to({}, engine)
+        gguf_plan.add_to({}, engine)
 
 
 def test_the_other_byte_order_is_refused(start, write):

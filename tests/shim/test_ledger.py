@@ -84,7 +84,7 @@ def test_a_process_that_receives_a_plan_is_hooked_or_stops(vllm):
 
     assert receive(pickled, "auto") == (0, "True\n")
     assert "same value on every node" in receive(pickled, "off")[1]
-    from glm5_sm120_patch.version import VERSION
+    from glm5_sm120_patch.core.version import VERSION
 
     other_version = pickled.replace(VERSION.encode(), b"9" * len(VERSION))
     assert "same version on every node" in receive(other_version, "auto")[1]

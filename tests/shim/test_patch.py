@@ -5,7 +5,8 @@ from dataclasses import replace
 import pytest
 import torch
 
-from glm5_sm120_patch.patches import decode_topk, indexer_logits
+from glm5_sm120_patch.patches.indexer import decode_topk
+from glm5_sm120_patch.patches.indexer import logits as indexer_logits
 
 
 @pytest.mark.parametrize(

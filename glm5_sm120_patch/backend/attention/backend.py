@@ -7,11 +7,11 @@ from typing import Any, ClassVar
 import torch
 from vllm.v1.attention.backend import AttentionBackend, MultipleOf
 
-from glm5_sm120_patch import host
-from glm5_sm120_patch.backend.impl import SparseMLAImpl
-from glm5_sm120_patch.backend.metadata import SparseMLAMetadataBuilder
-from glm5_sm120_patch.kernels import formats
-from glm5_sm120_patch.plan import current_plan
+from glm5_sm120_patch.backend.attention.impl import SparseMLAImpl
+from glm5_sm120_patch.backend.attention.metadata import SparseMLAMetadataBuilder
+from glm5_sm120_patch.core import host
+from glm5_sm120_patch.kernels.common import formats
+from glm5_sm120_patch.shim.plan import current_plan
 
 
 def _cache_format(given: str) -> str:

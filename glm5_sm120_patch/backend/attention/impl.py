@@ -8,10 +8,11 @@ import torch
 from vllm.config import get_current_vllm_config
 from vllm.v1.attention import backend as contract
 
-from glm5_sm120_patch import kernels, settings
-from glm5_sm120_patch.backend.metadata import SparseMLAMetadata
-from glm5_sm120_patch.kernels import formats
-from glm5_sm120_patch.kernels.sharding import Shard, own_positions
+from glm5_sm120_patch import kernels
+from glm5_sm120_patch.backend.attention.metadata import SparseMLAMetadata
+from glm5_sm120_patch.core import settings
+from glm5_sm120_patch.kernels.common import formats
+from glm5_sm120_patch.kernels.dcp.positions import Shard, own_positions
 
 # Up to 0.25 vLLM knows a sparse impl by its class, later by `is_sparse`.
 _Base: Any = getattr(contract, "SparseMLAAttentionImpl", contract.MLAAttentionImpl)

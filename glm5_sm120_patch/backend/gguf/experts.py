@@ -9,8 +9,8 @@ from vllm.model_executor.layers.fused_moe.fused_moe_method_base import FusedMoEM
 from vllm_gguf_plugin import ops
 from vllm_gguf_plugin.quantization import fused_moe_gguf
 
-from glm5_sm120_patch.gguf_model import shares
-from glm5_sm120_patch.gguf_model.header import Tensor
+from glm5_sm120_patch.backend.gguf import shares
+from glm5_sm120_patch.checkpoint.gguf.header import Tensor
 
 # The kernels put each token's experts along an axis of CUDA's grid that ends here.
 _MOST_ROUTES = 65_535

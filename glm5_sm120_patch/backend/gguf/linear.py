@@ -8,8 +8,8 @@ import torch
 from vllm.model_executor.layers.linear import LinearMethodBase
 from vllm_gguf_plugin.quantization import fused_mul_mat_gguf
 
-from glm5_sm120_patch.gguf_model import shares
-from glm5_sm120_patch.gguf_model.header import Tensor
+from glm5_sm120_patch.backend.gguf import shares
+from glm5_sm120_patch.checkpoint.gguf.header import Tensor
 
 
 class PackedLinear(LinearMethodBase):

@@ -11,12 +11,13 @@ from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMetho
 from vllm.model_executor.model_loader.base_loader import BaseModelLoader
 from vllm_gguf_plugin.quantization import GGUFConfig
 
-from glm5_sm120_patch.errors import Refusal, some_of
-from glm5_sm120_patch.gguf_model import layout, metadata, packing, shares, values
-from glm5_sm120_patch.gguf_model.experts import PackedExperts
-from glm5_sm120_patch.gguf_model.header import Header
-from glm5_sm120_patch.gguf_model.linear import PackedLinear
-from glm5_sm120_patch.patch import shadowed
+from glm5_sm120_patch.backend.gguf import shares, values
+from glm5_sm120_patch.backend.gguf.experts import PackedExperts
+from glm5_sm120_patch.backend.gguf.linear import PackedLinear
+from glm5_sm120_patch.checkpoint.gguf import layout, metadata, packing
+from glm5_sm120_patch.checkpoint.gguf.header import Header
+from glm5_sm120_patch.core.errors import Refusal, some_of
+from glm5_sm120_patch.shim.patch import shadowed
 
 _LAYER = re.compile(r"model\.layers\.\d+\.")
 

@@ -7,9 +7,10 @@ from typing import NamedTuple
 
 import torch
 
-from glm5_sm120_patch.errors import Refusal
-from glm5_sm120_patch.gguf_model import packing, values
-from glm5_sm120_patch.gguf_model.header import Tensor
+from glm5_sm120_patch.backend.gguf import values
+from glm5_sm120_patch.checkpoint.gguf import packing
+from glm5_sm120_patch.checkpoint.gguf.header import Tensor
+from glm5_sm120_patch.core.errors import Refusal
 
 # The compiled Q2_K and Q3_K kernels load two blocks at a time, even from a last row of one.
 _SPARE_BYTES = 256

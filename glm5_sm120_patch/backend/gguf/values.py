@@ -8,8 +8,8 @@ import gguf
 import numpy
 import torch
 
-from glm5_sm120_patch.gguf_model.header import Header, Tensor
-from glm5_sm120_patch.gguf_model.layout import Weight
+from glm5_sm120_patch.checkpoint.gguf.header import Header, Tensor
+from glm5_sm120_patch.checkpoint.gguf.layout import Weight
 
 _PLAIN = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 _VALUES_AT_ONCE = 1 << 20

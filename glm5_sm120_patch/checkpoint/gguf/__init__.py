@@ -1,1 +1,1 @@
-"""GLM-5 from a GGUF file: its header, its layout, and loading it into vLLM."""
+"""What a GGUF file of GLM-5 holds: its header, metadata and tensor layout."""

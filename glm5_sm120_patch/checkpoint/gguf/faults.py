@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 from types import SimpleNamespace
 
-from glm5_sm120_patch.errors import some_of
-from glm5_sm120_patch.gguf_model import layout, packing
-from glm5_sm120_patch.gguf_model.header import Header
+from glm5_sm120_patch.checkpoint.gguf import layout, packing
+from glm5_sm120_patch.checkpoint.gguf.header import Header
+from glm5_sm120_patch.core.errors import some_of
 
 _REPLACE = "Use a complete file, made by llama.cpp's converter."
 # The plugin's kernels skip later experts, and find an expert's bytes with a 32-bit offset.

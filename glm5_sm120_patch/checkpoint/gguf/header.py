@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from glm5_sm120_patch.errors import Refusal, some_of
-from glm5_sm120_patch.planning.gguf_file import INSTALL, SHARD_NAME
+from glm5_sm120_patch.checkpoint.gguf.names import INSTALL, SHARD_NAME
+from glm5_sm120_patch.core.errors import Refusal, some_of
 
 try:
     import gguf

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from glm5_sm120_patch.planning import topk_sharing
+from glm5_sm120_patch.checkpoint import sharing
 
 Shapes = dict[str, tuple[int, ...]]
 
@@ -22,7 +22,7 @@ class Weight(NamedTuple):
 
 
 def target(config: Any) -> list[Weight]:
-    table, shared = (config.vocab_size, config.hidden_size), topk_sharing.shared_layers(config)
+    table, shared = (config.vocab_size, config.hidden_size), sharing.shared_layers(config)
     # The two tables come first and last, so that they are never in host memory together.
     weights = [Weight("model.embed_tokens.weight", {"token_embd.weight": table})]
     for number in range(config.num_hidden_layers):
@@ -55,7 +55,7 @@ def draft(config: Any) -> list[Weight]:
 def spare(config: Any) -> set[str]:
     """Copies that some files carry, and that nothing reads."""
     first, names = config.num_hidden_layers, set()
-    for number in topk_sharing.shared_layers(config):
+    for number in sharing.shared_layers(config):
         names |= {name for each in _in_layer(number, _indexer(config)) for name in each.tensors}
     for number in range(first, first + config.num_nextn_predict_layers):
         names |= {f"blk.{number}.nextn.{n}.weight" for n in ("embed_tokens", "shared_head_head")}

@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from types import SimpleNamespace
 from typing import Any
 
-from glm5_sm120_patch.errors import Refusal
-from glm5_sm120_patch.gguf_model.header import Header
-from glm5_sm120_patch.planning import topk_sharing
+from glm5_sm120_patch.checkpoint import sharing
+from glm5_sm120_patch.checkpoint.gguf.header import Header
+from glm5_sm120_patch.core.errors import Refusal
 
 ARCHITECTURE = "glm-dsa"
 # head_count_kv, key_length and value_length describe the absorbed form: one head of 576 and 512.
@@ -95,7 +95,7 @@ def differences(in_file: SimpleNamespace, config: Any) -> Iterator[str]:
         if not (math.isclose(ours, theirs, rel_tol=1e-6) if is_rounded else ours == theirs):
             shown = f"{ours:.7g}" if isinstance(ours, float) else ours
             yield f"{name} is {shown} in the file and {theirs} in the config"
-    shared, theirs = (topk_sharing.shared_layers(each) for each in (in_file, config))
+    shared, theirs = (sharing.shared_layers(each) for each in (in_file, config))
     if layers := sorted(shared ^ theirs):
         where = "file" if layers[0] in shared else "config"
         yield f"layer {layers[0]} reuses an earlier top-k only in the {where}"

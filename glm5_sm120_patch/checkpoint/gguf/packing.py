@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterable
 
-from glm5_sm120_patch.gguf_model.header import Header, Tensor
-from glm5_sm120_patch.gguf_model.layout import Weight
+from glm5_sm120_patch.checkpoint.gguf.header import Header, Tensor
+from glm5_sm120_patch.checkpoint.gguf.layout import Weight
 
 PLAIN = ("F32", "F16", "BF16")
 # Those that the plugin has kernels for.

@@ -5,7 +5,7 @@ from __future__ import annotations
 from html import escape
 from typing import Any
 
-from glm5_sm120_patch.cli.benchmark import results
+from glm5_sm120_patch.cli.bench import results
 
 _LABELS, _BARS, _MARGIN, _TOP, _ROW = 270, 480, 50, 62, 20
 _FASTER, _SLOWER = "#2a7f62", "#b8623a"

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from glm5_sm120_patch.cli import console, machine
-from glm5_sm120_patch.cli.benchmark import chart, results
-from glm5_sm120_patch.errors import Refusal
+from glm5_sm120_patch.cli.bench import chart, results
+from glm5_sm120_patch.core.errors import Refusal
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -26,7 +26,7 @@ def run(options: argparse.Namespace) -> dict[str, Any]:
     json_file, chart_file = _new_files(options.output)
     software = machine.describe_software()
     gpu = machine.describe_gpu("Timing needs one; `check --compile-for 120` does not.")
-    from glm5_sm120_patch.cli.benchmark import measure, shapes
+    from glm5_sm120_patch.cli.bench import measure, shapes
 
     gpu["bytes_per_second"] = measure.copy_bandwidth()
     measured: list[dict[str, Any]] = []

@@ -9,11 +9,11 @@ from typing import Any
 
 import torch
 
-from glm5_sm120_patch.cli import console
-from glm5_sm120_patch.cli.benchmark.peers import Peer
-from glm5_sm120_patch.cli.benchmark.shapes import Inputs, Shape
-from glm5_sm120_patch.kernels.accuracy import MOST_DISSIMILARITY
-from glm5_sm120_patch.kernels.samples import Sampler
+from glm5_sm120_patch.cli.bench.peers import Peer
+from glm5_sm120_patch.cli.bench.shapes import Inputs, Shape
+from glm5_sm120_patch.core.errors import summarise
+from glm5_sm120_patch.verify.accuracy import MOST_DISSIMILARITY
+from glm5_sm120_patch.verify.samples import Sampler
 
 _REPLAYS = 9
 _L2_FILLS = 3
@@ -52,7 +52,7 @@ def _check_and_time(
         microseconds, last_output = _time_in_graph(calls)
         dissimilarity = shape.error(last_output, *inputs[-1])
     except Exception as failure:
-        return {"error": console.summarise(failure)}
+        return {"error": summarise(failure)}
     if not dissimilarity <= most_dissimilarity:
         return {"error": f"wrong output for {shape.name} (dissimilarity {dissimilarity:.1e})"}
     return {"us": microseconds, "dissimilarity": dissimilarity}

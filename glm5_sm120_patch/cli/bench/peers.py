@@ -13,8 +13,8 @@ from typing import Any
 
 import torch
 
-from glm5_sm120_patch.kernels.formats import LATENT, ROPE
-from glm5_sm120_patch.kernels.samples import SCALE
+from glm5_sm120_patch.kernels.common.formats import LATENT, ROPE
+from glm5_sm120_patch.verify.samples import SCALE
 
 Call = Callable[[], torch.Tensor]
 Peer = Callable[..., Call]

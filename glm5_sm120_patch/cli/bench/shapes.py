@@ -13,9 +13,10 @@ from typing import Any
 import torch
 
 from glm5_sm120_patch import kernels
-from glm5_sm120_patch.cli.benchmark import peers
-from glm5_sm120_patch.kernels import accuracy, formats, reference
-from glm5_sm120_patch.kernels.samples import SCALE, Sampler
+from glm5_sm120_patch.cli.bench import peers
+from glm5_sm120_patch.kernels.common import formats
+from glm5_sm120_patch.verify import accuracy, reference
+from glm5_sm120_patch.verify.samples import SCALE, Sampler
 
 Inputs = tuple[Any, ...]
 TOPK = 2048

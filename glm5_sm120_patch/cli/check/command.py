@@ -5,10 +5,12 @@ from __future__ import annotations
 import argparse
 from typing import Any
 
-from glm5_sm120_patch import host
-from glm5_sm120_patch.cli import compile_only, console, machine
-from glm5_sm120_patch.cli.recall import endpoint
-from glm5_sm120_patch.cli.recall import verdict as recall
+from glm5_sm120_patch.cli import console, machine
+from glm5_sm120_patch.cli.check import compile_only
+from glm5_sm120_patch.cli.check.recall import endpoint
+from glm5_sm120_patch.cli.check.recall import verdict as recall
+from glm5_sm120_patch.core import host
+from glm5_sm120_patch.core.errors import summarise
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -38,7 +40,8 @@ def run(options: argparse.Namespace) -> dict[str, Any]:
     if options.url is not None:
         return recall.examine(options.url)
     software = machine.describe_software()
-    from glm5_sm120_patch.kernels import card, cases
+    from glm5_sm120_patch.kernels.common import card
+    from glm5_sm120_patch.verify import cases
 
     gpu = None
     if options.compile_for:
@@ -53,7 +56,7 @@ def run(options: argparse.Namespace) -> dict[str, Any]:
 
 
 def _compare_with_twins(device: str) -> list[dict[str, Any]]:
-    from glm5_sm120_patch.kernels import cases
+    from glm5_sm120_patch.verify import cases
 
     results: list[dict[str, Any]] = []
     for name in cases.COMMON:
@@ -62,7 +65,7 @@ def _compare_with_twins(device: str) -> list[dict[str, Any]]:
             error = cases.ALL[name].error_on(device)
             results.append({"case": name, "ok": error.is_acceptable, **error.as_json()})
         except Exception as failure:
-            results.append({"case": name, "ok": False, "error": console.summarise(failure)})
+            results.append({"case": name, "ok": False, "error": summarise(failure)})
     return results
 
 

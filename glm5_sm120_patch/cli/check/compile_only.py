@@ -13,6 +13,7 @@ from concurrent.futures import ProcessPoolExecutor
 from typing import Any
 
 from glm5_sm120_patch.cli import console
+from glm5_sm120_patch.core.errors import summarise
 
 _MOST_WORKERS = 16
 _compiled: list[Any] = []
@@ -77,7 +78,8 @@ def compile_instead_of_launching(sm: int) -> list[Any]:
 def _compile_case(sm: int, name: str) -> dict[str, Any]:
     import torch
 
-    from glm5_sm120_patch.kernels import arguments, card, cases
+    from glm5_sm120_patch.kernels.common import arguments, card
+    from glm5_sm120_patch.verify import cases
 
     compiled = compile_instead_of_launching(sm)
     result = {"case": name, "sm": sm}
@@ -85,7 +87,7 @@ def _compile_case(sm: int, name: str) -> dict[str, Any]:
         with arguments.allowing_cpu_tensors():
             cases.ALL[name].launch_on("cpu")
     except Exception as failure:
-        return {**result, "ok": False, "error": console.summarise(failure)}
+        return {**result, "ok": False, "error": summarise(failure)}
     shared = max(kernel.metadata.shared for kernel in compiled)
     limit = card.card_for(torch.device("cpu")).shared_bytes
     return {**result, "ok": shared <= limit, "shared_bytes": shared, "shared_limit": limit}

@@ -10,24 +10,17 @@ from collections import Counter
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
-from glm5_sm120_patch import host, settings
-from glm5_sm120_patch.cli.diagnosis import environment, faults, fit, global_scales, gpus, headers
-from glm5_sm120_patch.cli.diagnosis import model as models
-from glm5_sm120_patch.cli.diagnosis.files import gguf_path, has_weights
-from glm5_sm120_patch.cli.diagnosis.finding import (
-    LEVELS,
-    NOTE,
-    PROBLEM,
-    UNCHECKED,
-    WARNING,
-    Finding,
-)
-from glm5_sm120_patch.cli.diagnosis.text import render
+from glm5_sm120_patch.checkpoint.files import gguf_path, has_weights
+from glm5_sm120_patch.cli.doctor import environment, faults, fit, global_scales, gpus, shards
+from glm5_sm120_patch.cli.doctor import model as models
+from glm5_sm120_patch.cli.doctor.finding import LEVELS, NOTE, PROBLEM, UNCHECKED, WARNING, Finding
+from glm5_sm120_patch.cli.doctor.text import render
+from glm5_sm120_patch.core import host, settings
+from glm5_sm120_patch.core.version import VERSION
 from glm5_sm120_patch.planning.cache_format import FP8_DS_MLA
-from glm5_sm120_patch.version import VERSION
 
 if TYPE_CHECKING:
-    from glm5_sm120_patch.gguf_model.header import Header
+    from glm5_sm120_patch.checkpoint.gguf.header import Header
 
 __all__ = ["add_arguments", "render", "run"]
 
@@ -74,7 +67,7 @@ def _gibibytes(text: str) -> float:
 
 def run(options: argparse.Namespace) -> dict[str, Any]:
     # It needs wrapt, which the other commands do not.
-    from glm5_sm120_patch.cli.diagnosis import start_up
+    from glm5_sm120_patch.cli.doctor import start_up
 
     settings.mode()
     findings: list[Finding] = []
@@ -92,11 +85,11 @@ def run(options: argparse.Namespace) -> dict[str, Any]:
         findings += environment.check_settings(sm, tp, model.quantization.name if model else None)
     features: list[str] = []
     if model and model.gguf:
-        from glm5_sm120_patch.cli.diagnosis import gguf_file
+        from glm5_sm120_patch.cli.doctor import gguf
 
-        weights, found = gguf_file.examine(model.gguf, model.config, tp)
+        weights, found = gguf.examine(model.gguf, model.config, tp)
         findings += found
-        features = gguf_file.features()
+        features = gguf.features()
     elif model and weights is not None:
         findings += [*faults.find(model, weights, sm), *global_scales.find(model, weights)]
 
@@ -136,20 +129,20 @@ def run(options: argparse.Namespace) -> dict[str, Any]:
 
 def _read_model(
     name: str | None, findings: list[Finding]
-) -> tuple[models.Model | None, headers.Weights | None]:
+) -> tuple[models.Model | None, shards.Weights | None]:
     if name is None:
         return None, None
     try:
         if path := gguf_path(name):
             # It needs the gguf library, which is optional.
-            from glm5_sm120_patch.cli.diagnosis import gguf_file
+            from glm5_sm120_patch.cli.doctor import gguf
 
-            return gguf_file.load(path), None
+            return gguf.load(path), None
         model = models.load(name)
     except models.NotServed as reason:
         findings.append(Finding(PROBLEM, "model", str(reason)))
         return None, None
-    weights, found = headers.read(model.files)
+    weights, found = shards.read(model.files)
     findings += model.findings + found
     return model, weights
 

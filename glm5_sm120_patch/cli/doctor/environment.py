@@ -9,9 +9,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from glm5_sm120_patch import host, settings
-from glm5_sm120_patch.cli.diagnosis.finding import NOTE, PROBLEM, WARNING, Finding
-from glm5_sm120_patch.cli.diagnosis.model import Model
+from glm5_sm120_patch.cli.doctor.finding import NOTE, PROBLEM, WARNING, Finding
+from glm5_sm120_patch.cli.doctor.model import Model
+from glm5_sm120_patch.core import host, settings
 from glm5_sm120_patch.planning import flash
 
 _PLUGIN = "glm5_sm120_patch"

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from glm5_sm120_patch import host
-from glm5_sm120_patch.cli.diagnosis import layout
-from glm5_sm120_patch.cli.diagnosis.finding import PROBLEM, WARNING, Finding
-from glm5_sm120_patch.cli.diagnosis.headers import Tensor, Weights
-from glm5_sm120_patch.cli.diagnosis.model import Model
-from glm5_sm120_patch.errors import some_of
+from glm5_sm120_patch.checkpoint import layout
+from glm5_sm120_patch.cli.doctor.finding import PROBLEM, WARNING, Finding
+from glm5_sm120_patch.cli.doctor.model import Model
+from glm5_sm120_patch.cli.doctor.shards import Tensor, Weights
+from glm5_sm120_patch.core import host
+from glm5_sm120_patch.core.errors import some_of
 
 _PLAIN = ("BF16", "F16", "F32")
 _VALUES = ("weight", "weight_packed", "qweight")

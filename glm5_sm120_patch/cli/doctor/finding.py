@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from glm5_sm120_patch.errors import Refusal
+from glm5_sm120_patch.core.errors import Refusal
 
 # Only a problem makes the verdict bad.
 LEVELS = PROBLEM, WARNING, UNCHECKED, NOTE = "problem", "warning", "not checked", "note"

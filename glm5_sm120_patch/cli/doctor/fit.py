@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from glm5_sm120_patch import host
-from glm5_sm120_patch.cli.diagnosis import layout
-from glm5_sm120_patch.cli.diagnosis.finding import NOTE, PROBLEM, UNCHECKED, Finding
-from glm5_sm120_patch.cli.diagnosis.headers import Weights
-from glm5_sm120_patch.cli.diagnosis.model import Model
+from glm5_sm120_patch.checkpoint import layout
+from glm5_sm120_patch.cli.doctor.finding import NOTE, PROBLEM, UNCHECKED, Finding
+from glm5_sm120_patch.cli.doctor.model import Model
+from glm5_sm120_patch.cli.doctor.shards import Weights
+from glm5_sm120_patch.core import host
 from glm5_sm120_patch.planning import flash
 from glm5_sm120_patch.planning.cache_format import FP8_DS_MLA
 

@@ -8,15 +8,15 @@ from collections.abc import Iterator
 from pathlib import Path
 from types import SimpleNamespace
 
-from glm5_sm120_patch import host
-from glm5_sm120_patch.cli.diagnosis.files import Folder
-from glm5_sm120_patch.cli.diagnosis.finding import NOTE, PROBLEM, WARNING, Finding, refused
-from glm5_sm120_patch.cli.diagnosis.headers import Tensor, Weights
-from glm5_sm120_patch.cli.diagnosis.model import Model, NotServed
-from glm5_sm120_patch.cli.diagnosis.quantization import Quantization
-from glm5_sm120_patch.errors import Refusal
-from glm5_sm120_patch.gguf_model import faults, header, layout, metadata, packing
-from glm5_sm120_patch.planning import gguf_file
+from glm5_sm120_patch.checkpoint.files import Folder
+from glm5_sm120_patch.checkpoint.gguf import faults, header, layout, metadata, packing
+from glm5_sm120_patch.checkpoint.quantization import Quantization
+from glm5_sm120_patch.cli.doctor.finding import NOTE, PROBLEM, WARNING, Finding, refused
+from glm5_sm120_patch.cli.doctor.model import Model, NotServed
+from glm5_sm120_patch.cli.doctor.shards import Tensor, Weights
+from glm5_sm120_patch.core import host
+from glm5_sm120_patch.core.errors import Refusal
+from glm5_sm120_patch.planning import gguf as gguf_plan
 
 _PLUGIN = "gguf"  # its name in VLLM_PLUGINS
 _OPENINGS = ("the ", "a ", "tensors ", "shards ", "cannot ")
@@ -30,7 +30,7 @@ def load(path: Path) -> Model:
         raise NotServed(_sentence(refusal.args[0])) from refusal
     files = Folder(path.parent, contents.shards[0].name)
     files.location = str(contents.shards[0])
-    quantization = Quantization(gguf_file.FEATURE, bits=None)
+    quantization = Quantization(gguf_plan.FEATURE, bits=None)
     return Model(files, "GlmMoeDsaForCausalLM", config, "bfloat16", quantization, gguf=contents)
 
 
@@ -57,20 +57,20 @@ def examine(
 
 def features() -> list[str]:
     """Those whose patches can be probed here."""
-    can_probe = gguf_file.is_left_to_plugin() and importlib.util.find_spec("vllm_gguf_plugin")
-    return [gguf_file.FEATURE] if can_probe else []
+    can_probe = gguf_plan.is_left_to_plugin() and importlib.util.find_spec("vllm_gguf_plugin")
+    return [gguf_plan.FEATURE] if can_probe else []
 
 
 def _software() -> Iterator[Finding]:
     if host.vllm_version() is None:
         return  # which is reported anyway
     try:
-        gguf_file.check_release()
+        gguf_plan.check_release()
     except Refusal as refusal:
         yield refused(refusal)
         return
     if not features():
-        yield Finding(PROBLEM, "gguf plugin", gguf_file.NEEDS_PLUGIN)
+        yield Finding(PROBLEM, "gguf plugin", gguf_plan.NEEDS_PLUGIN)
     elif _PLUGIN not in os.environ.get("VLLM_PLUGINS", _PLUGIN).split(","):
         message = f"VLLM_PLUGINS leaves vllm-gguf-plugin out. Add {_PLUGIN} to it."
         yield Finding(PROBLEM, "gguf plugin", message)

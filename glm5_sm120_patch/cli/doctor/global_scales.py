@@ -9,12 +9,12 @@ from collections import defaultdict
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 
-from glm5_sm120_patch.cli.diagnosis import layout
-from glm5_sm120_patch.cli.diagnosis.files import Files
-from glm5_sm120_patch.cli.diagnosis.finding import PROBLEM, UNCHECKED, WARNING, Finding
-from glm5_sm120_patch.cli.diagnosis.headers import PARALLEL_READS, Tensor, Weights
-from glm5_sm120_patch.cli.diagnosis.model import Model
-from glm5_sm120_patch.errors import some_of
+from glm5_sm120_patch.checkpoint import layout
+from glm5_sm120_patch.checkpoint.files import Files
+from glm5_sm120_patch.cli.doctor.finding import PROBLEM, UNCHECKED, WARNING, Finding
+from glm5_sm120_patch.cli.doctor.model import Model
+from glm5_sm120_patch.cli.doctor.shards import PARALLEL_READS, Tensor, Weights
+from glm5_sm120_patch.core.errors import some_of
 
 _NAMES = ("weight_scale_2", "weight_global_scale")
 # safetensors groups tensors by type, so a shard's scalars mostly come in one read.

@@ -7,16 +7,17 @@ from dataclasses import dataclass, field
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
-from glm5_sm120_patch.cli.diagnosis import files as model_files
-from glm5_sm120_patch.cli.diagnosis import flash_config
-from glm5_sm120_patch.cli.diagnosis.files import CONFIG, Files
-from glm5_sm120_patch.cli.diagnosis.finding import PROBLEM, WARNING, Finding
-from glm5_sm120_patch.cli.diagnosis.quantization import Quantization
-from glm5_sm120_patch.errors import Refusal
-from glm5_sm120_patch.planning import decide, flash, topk_sharing
+from glm5_sm120_patch.checkpoint import files as model_files
+from glm5_sm120_patch.checkpoint import flash_config, sharing
+from glm5_sm120_patch.checkpoint.files import CONFIG, Files
+from glm5_sm120_patch.checkpoint.locate import locate
+from glm5_sm120_patch.checkpoint.quantization import Quantization
+from glm5_sm120_patch.cli.doctor.finding import PROBLEM, WARNING, Finding
+from glm5_sm120_patch.core.errors import Refusal
+from glm5_sm120_patch.planning import decide, flash
 
 if TYPE_CHECKING:
-    from glm5_sm120_patch.gguf_model.header import Header
+    from glm5_sm120_patch.checkpoint.gguf.header import Header
 
 _SIZES = (
     *("vocab_size", "hidden_size", "intermediate_size", "max_position_embeddings"),
@@ -53,11 +54,11 @@ class Model:
 
     @property
     def shared_layers(self) -> set[int]:
-        return topk_sharing.shared_layers(self.config) & set(range(self.config.num_hidden_layers))
+        return sharing.shared_layers(self.config) & set(range(self.config.num_hidden_layers))
 
 
 def load(name: str) -> Model:
-    files, config_name = model_files.locate(name)
+    files, config_name = locate(name)
     has_weights = model_files.has_weights(files)
     if not has_weights:
         model_files.ask_for_one_gguf(files)

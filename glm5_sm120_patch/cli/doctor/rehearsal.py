@@ -13,11 +13,12 @@ from types import SimpleNamespace
 from typing import Any
 
 import glm5_sm120_patch
-from glm5_sm120_patch import host, ledger, patches
-from glm5_sm120_patch.cli import console
-from glm5_sm120_patch.errors import Refusal
-from glm5_sm120_patch.patch import Patch
+from glm5_sm120_patch import patches
+from glm5_sm120_patch.core import host
+from glm5_sm120_patch.core.errors import Refusal, summarise
 from glm5_sm120_patch.planning import decide
+from glm5_sm120_patch.shim import ledger
+from glm5_sm120_patch.shim.patch import Patch
 
 NOT_PROBED = "not probed"
 
@@ -50,7 +51,7 @@ def rehearse(
         except Refusal as refusal:
             answer["refusal"] = refusal.args[0]
         except Exception as error:
-            answer["plan_error"] = console.summarise(error)
+            answer["plan_error"] = summarise(error)
     features = [*features, *answer.get("plan", {}).get("features", ())]
     answer["patches"] = {p.name: _probe(p, sm, features, has_driver) for p in patches.ALL}
     return answer
@@ -75,7 +76,7 @@ def _probe(
             return NOT_PROBED, f"vLLM finds no NVIDIA driver: {entry.detail}"
     except Exception as error:
         state = ledger.FAILED if has_driver else NOT_PROBED
-        return state, f"importing {patch.target} raised {console.summarise(error)}"
+        return state, f"importing {patch.target} raised {summarise(error)}"
     return entry.state, entry.detail
 
 

@@ -8,15 +8,9 @@ from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
-from glm5_sm120_patch.cli.diagnosis.files import (
-    LFS_POINTER,
-    Files,
-    has_weights,
-    read_json,
-    start_of,
-)
-from glm5_sm120_patch.cli.diagnosis.finding import PROBLEM, UNCHECKED, Finding
-from glm5_sm120_patch.errors import some_of
+from glm5_sm120_patch.checkpoint.files import LFS_POINTER, Files, has_weights, read_json, start_of
+from glm5_sm120_patch.cli.doctor.finding import PROBLEM, UNCHECKED, Finding
+from glm5_sm120_patch.core.errors import some_of
 
 PARALLEL_READS = 16
 _INDEX = "model.safetensors.index.json"

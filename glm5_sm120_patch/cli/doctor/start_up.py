@@ -12,18 +12,14 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from glm5_sm120_patch import host, ledger, report, settings
-from glm5_sm120_patch.cli.diagnosis import rehearsal
-from glm5_sm120_patch.cli.diagnosis.finding import (
-    PROBLEM,
-    UNCHECKED,
-    WARNING,
-    Finding,
-    refused,
-)
-from glm5_sm120_patch.cli.diagnosis.model import Model
-from glm5_sm120_patch.errors import Refusal, some_of
+from glm5_sm120_patch import report
+from glm5_sm120_patch.cli.doctor import rehearsal
+from glm5_sm120_patch.cli.doctor.finding import PROBLEM, UNCHECKED, WARNING, Finding, refused
+from glm5_sm120_patch.cli.doctor.model import Model
+from glm5_sm120_patch.core import host, settings
+from glm5_sm120_patch.core.errors import Refusal, some_of
 from glm5_sm120_patch.planning import cache_format, flash, limits
+from glm5_sm120_patch.shim import ledger
 
 _TIMEOUT_SECONDS = 300
 

@@ -7,7 +7,7 @@ from collections import Counter
 from typing import Any
 
 from glm5_sm120_patch.cli import console
-from glm5_sm120_patch.cli.diagnosis.finding import PROBLEM, UNCHECKED
+from glm5_sm120_patch.cli.doctor.finding import PROBLEM, UNCHECKED
 
 _WIDTH = 100
 _LABEL_WIDTH = 13

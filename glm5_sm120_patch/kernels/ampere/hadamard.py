@@ -7,10 +7,10 @@ import torch
 import triton
 import triton.language as tl
 
-from glm5_sm120_patch.kernels import formats
 from glm5_sm120_patch.kernels.ampere import encode
-from glm5_sm120_patch.kernels.arguments import expect, launching_on
-from glm5_sm120_patch.kernels.rounding import narrow
+from glm5_sm120_patch.kernels.common import formats
+from glm5_sm120_patch.kernels.common.arguments import expect, launching_on
+from glm5_sm120_patch.kernels.common.rounding import narrow
 
 _DIM = tl.constexpr(formats.INDEXER_DIM)
 _ROUNDS = tl.constexpr(formats.INDEXER_DIM.bit_length() - 1)

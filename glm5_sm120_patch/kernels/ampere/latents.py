@@ -9,7 +9,6 @@ import torch
 import triton
 import triton.language as tl
 
-from glm5_sm120_patch.kernels import formats
 from glm5_sm120_patch.kernels.ampere import encode
 from glm5_sm120_patch.kernels.ampere.operands import (
     FLOATS,
@@ -21,8 +20,9 @@ from glm5_sm120_patch.kernels.ampere.operands import (
 )
 from glm5_sm120_patch.kernels.ampere.pages import write_key
 from glm5_sm120_patch.kernels.ampere.rotary import rotate
-from glm5_sm120_patch.kernels.arguments import expect, expect_word_aligned, launching_on
-from glm5_sm120_patch.kernels.rounding import narrow
+from glm5_sm120_patch.kernels.common import formats
+from glm5_sm120_patch.kernels.common.arguments import expect, expect_word_aligned, launching_on
+from glm5_sm120_patch.kernels.common.rounding import narrow
 
 _LATENT = tl.constexpr(formats.LATENT)
 _ROPE = tl.constexpr(formats.ROPE)

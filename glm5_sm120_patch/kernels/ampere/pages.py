@@ -4,7 +4,7 @@
 import triton
 import triton.language as tl
 
-from glm5_sm120_patch.kernels import formats
+from glm5_sm120_patch.kernels.common import formats
 
 _DIM = tl.constexpr(formats.INDEXER_DIM)
 

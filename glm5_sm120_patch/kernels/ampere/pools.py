@@ -13,12 +13,12 @@ import torch
 import triton
 import triton.language as tl
 
-from glm5_sm120_patch.kernels import formats
 from glm5_sm120_patch.kernels.ampere.hadamard import transform_and_encode
 from glm5_sm120_patch.kernels.ampere.operands import FLOATS, INTEGERS, Destination
 from glm5_sm120_patch.kernels.ampere.pages import write_key
-from glm5_sm120_patch.kernels.arguments import expect, expect_word_aligned, launching_on
-from glm5_sm120_patch.kernels.rounding import narrow
+from glm5_sm120_patch.kernels.common import formats
+from glm5_sm120_patch.kernels.common.arguments import expect, expect_word_aligned, launching_on
+from glm5_sm120_patch.kernels.common.rounding import narrow
 
 _DIM = tl.constexpr(formats.INDEXER_DIM)
 

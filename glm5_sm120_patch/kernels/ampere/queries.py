@@ -9,12 +9,12 @@ import torch
 import triton
 import triton.language as tl
 
-from glm5_sm120_patch.kernels import formats
 from glm5_sm120_patch.kernels.ampere import encode
 from glm5_sm120_patch.kernels.ampere.operands import FLOATS, HALVES, INTEGERS, IndexerQueries
 from glm5_sm120_patch.kernels.ampere.rotary import rotate
-from glm5_sm120_patch.kernels.arguments import expect, expect_int32_offsets, launching_on
-from glm5_sm120_patch.kernels.rounding import narrow
+from glm5_sm120_patch.kernels.common import formats
+from glm5_sm120_patch.kernels.common.arguments import expect, expect_int32_offsets, launching_on
+from glm5_sm120_patch.kernels.common.rounding import narrow
 
 _ROPE = tl.constexpr(formats.ROPE)
 _DIM = tl.constexpr(formats.INDEXER_DIM)

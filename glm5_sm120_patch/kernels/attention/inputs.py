@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import torch
 
-from glm5_sm120_patch.kernels.arguments import expect, expect_word_aligned
-from glm5_sm120_patch.kernels.formats import FP8_ROPE_START, FP8_ROW_BYTES, LATENT, ROPE
+from glm5_sm120_patch.kernels.common.arguments import expect, expect_word_aligned
+from glm5_sm120_patch.kernels.common.formats import FP8_ROPE_START, FP8_ROW_BYTES, LATENT, ROPE
 
 _QUERY_DTYPES = (torch.bfloat16, torch.float16)
 

@@ -5,12 +5,17 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_wait
 
-from glm5_sm120_patch import settings
-from glm5_sm120_patch.kernels import arguments, attention_inputs, card, formats
-from glm5_sm120_patch.kernels import attention_steps as steps
-from glm5_sm120_patch.kernels.attention_tiling import choose_tiling
-from glm5_sm120_patch.kernels.indices import drop_unused, load_indices, locate, sample_indices
-from glm5_sm120_patch.kernels.merge import merge_runs
+from glm5_sm120_patch.core import settings
+from glm5_sm120_patch.kernels.attention import inputs, steps
+from glm5_sm120_patch.kernels.attention.indices import (
+    drop_unused,
+    load_indices,
+    locate,
+    sample_indices,
+)
+from glm5_sm120_patch.kernels.attention.merge import merge_runs
+from glm5_sm120_patch.kernels.attention.tiling import choose_tiling
+from glm5_sm120_patch.kernels.common import arguments, card, formats
 
 _LATENT = tl.constexpr(formats.LATENT)
 _SHORT_RUN = tl.constexpr(128)  # scanning fewer indices costs more than it saves
@@ -119,10 +124,10 @@ def sparse_mla(
     An index is block * block_size + offset; with `block_table` it is instead a position in the
     token's request. An index that leads nowhere is unused, and a token with no key gets 0 and -inf.
     """
-    latent, rope = attention_inputs.split_query(q)
-    attention_inputs.check_cache(cache, latent.dtype, has_rope=rope is not None)
+    latent, rope = inputs.split_query(q)
+    inputs.check_cache(cache, latent.dtype, has_rope=rope is not None)
     tokens, heads, _ = latent.shape
-    attention_inputs.check_indices(indices, block_table, requests, tokens)
+    inputs.check_indices(indices, block_table, requests, tokens)
     is_fp8 = cache.dtype == torch.uint8
     words = cache.view(torch.int16) if is_fp8 else cache
     block_count, block_size, _ = cache.shape

@@ -5,9 +5,9 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_wait
 
-from glm5_sm120_patch.kernels import formats
-from glm5_sm120_patch.kernels.card import Card
-from glm5_sm120_patch.kernels.rounding import narrow
+from glm5_sm120_patch.kernels.common import formats
+from glm5_sm120_patch.kernels.common.card import Card
+from glm5_sm120_patch.kernels.common.rounding import narrow
 
 MOST_RUNS = 64
 _LATENT = tl.constexpr(formats.LATENT)

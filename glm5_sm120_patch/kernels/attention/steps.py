@@ -10,9 +10,9 @@ dimensions of a query or a result are a tuple of eight [heads, 64] parts.
 import triton
 import triton.language as tl
 
-from glm5_sm120_patch.kernels import card, formats
-from glm5_sm120_patch.kernels.e4m3 import widen
-from glm5_sm120_patch.kernels.rounding import narrow
+from glm5_sm120_patch.kernels.common import card, formats
+from glm5_sm120_patch.kernels.common.e4m3 import widen
+from glm5_sm120_patch.kernels.common.rounding import narrow
 
 ONCE = tl.constexpr("evict_first")  # keeps L2 for the rows, which neighbouring tokens share
 _INTERPRETED = tl.constexpr(card.INTERPRETED)

@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 import triton
 
-from glm5_sm120_patch.kernels.card import Card
-from glm5_sm120_patch.kernels.formats import FP8_ROW_BYTES, LATENT, ROPE
-from glm5_sm120_patch.kernels.merge import MOST_RUNS
+from glm5_sm120_patch.kernels.attention.merge import MOST_RUNS
+from glm5_sm120_patch.kernels.common.card import Card
+from glm5_sm120_patch.kernels.common.formats import FP8_ROW_BYTES, LATENT, ROPE
 
 _ROW_BYTES = 2 * (LATENT + ROPE)
 _SMALL_BUFFER_BYTES = 2048

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from glm5_sm120_patch.kernels.card import INTERPRETED
+from glm5_sm120_patch.kernels.common.card import INTERPRETED
 
 _cpu_tensors_allowed = INTERPRETED
 

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from glm5_sm120_patch.kernels import card, formats
+from glm5_sm120_patch.kernels.common import card, formats
 
 _INTERPRETED = tl.constexpr(card.INTERPRETED)
 _DIM = tl.constexpr(formats.INDEXER_DIM)

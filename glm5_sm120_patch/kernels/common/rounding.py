@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from glm5_sm120_patch.kernels import card
+from glm5_sm120_patch.kernels.common import card
 
 _INTERPRETED = tl.constexpr(card.INTERPRETED)
 

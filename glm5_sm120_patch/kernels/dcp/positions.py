@@ -12,7 +12,7 @@ import torch
 import triton
 import triton.language as tl
 
-from glm5_sm120_patch.kernels.arguments import expect, launching_on
+from glm5_sm120_patch.kernels.common.arguments import expect, launching_on
 
 _BLOCK = 1024
 

@@ -10,8 +10,8 @@ import torch
 import triton
 import triton.language as tl
 
-from glm5_sm120_patch.kernels.arguments import expect, launching_on
-from glm5_sm120_patch.kernels.sharding import Shard
+from glm5_sm120_patch.kernels.common.arguments import expect, launching_on
+from glm5_sm120_patch.kernels.dcp.positions import Shard
 
 _BLOCK = 1024
 _NO_SCORE = tl.constexpr(-(2**31))  # below every real one

@@ -7,10 +7,10 @@ from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
-from glm5_sm120_patch import host
-from glm5_sm120_patch.errors import Refusal
-from glm5_sm120_patch.patch import Wrapper
-from glm5_sm120_patch.plan import current_plan
+from glm5_sm120_patch.core import host
+from glm5_sm120_patch.core.errors import Refusal
+from glm5_sm120_patch.shim.patch import Wrapper
+from glm5_sm120_patch.shim.plan import current_plan
 
 NEW_MODEL_ATTENTION = "vllm.models.deepseek_v32.attention"
 # vLLM pads fp8 queries with -inf, which saturates to this byte, e4m3's -448.

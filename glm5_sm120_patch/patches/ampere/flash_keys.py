@@ -3,9 +3,9 @@ from __future__ import annotations
 from types import ModuleType
 from typing import Any
 
-from glm5_sm120_patch import ampere
-from glm5_sm120_patch.patch import Mismatch, Patch, Wrapper, expect_parameters
+from glm5_sm120_patch.patches.ampere import _shared
 from glm5_sm120_patch.planning import flash
+from glm5_sm120_patch.shim.patch import Mismatch, Patch, Wrapper, expect_parameters
 
 _PREFILL = "kpool_compress_and_write_cache"
 _DECODE = "kpool_decode_update_and_maybe_write_cache_batched"
@@ -22,7 +22,7 @@ def _prefill(call: Any) -> None:
     from glm5_sm120_patch.kernels.ampere.pools import write_pools
 
     outputs = {"return_compressed": call.return_compressed, "no cache write": not call.write_cache}
-    ampere.refuse_any(_PREFILL, _unimplemented(call) | outputs)
+    _shared.refuse_any(_PREFILL, _unimplemented(call) | outputs)
     destination = Destination(call.kv_cache, call.loc)
     write_pools(call.slot_k, call.slot_score, call.ape, destination, call.write_mask)
 
@@ -31,7 +31,7 @@ def _decode(call: Any) -> None:
     from glm5_sm120_patch.kernels.ampere.operands import Destination
     from glm5_sm120_patch.kernels.ampere.pools import extend_pools
 
-    ampere.refuse_any(_DECODE, _unimplemented(call))
+    _shared.refuse_any(_DECODE, _unimplemented(call))
     tails = Destination(call.tail_kv_cache, call.tail_slot_mapping)
     destination = Destination(call.kv_cache, call.slot_mapping)
     extend_pools(call.positions, call.key, call.slot_score, call.ape, tails, destination)
@@ -52,7 +52,7 @@ def _probe(module: ModuleType) -> dict[str, Wrapper]:
         expect_parameters(module, name, _PARAMETERS[name])
         if f"kpool_ops.{name}" not in indexer:  # imported by name, it could keep the original
             raise Mismatch(f"the indexer to use kpool_ops.{name}", "no mention of it")
-        wrappers[name] = ampere.without_fp8(getattr(module, name), replacement)
+        wrappers[name] = _shared.without_fp8(getattr(module, name), replacement)
     return wrappers
 
 
@@ -64,6 +64,6 @@ PATCH = Patch(
     remove_when="vLLM's kpool kernels compile for SM80.",
     probe=_probe,
     is_needed=flash.is_in_vllm,
-    is_for_gpu=ampere.lacks_fp8,
+    is_for_gpu=_shared.lacks_fp8,
     feature=flash.FEATURE,
 )

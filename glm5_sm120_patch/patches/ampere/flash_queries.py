@@ -3,9 +3,9 @@ from __future__ import annotations
 from types import ModuleType
 from typing import Any
 
-from glm5_sm120_patch import ampere
-from glm5_sm120_patch.patch import Patch, Wrapper, expect_call, expect_parameters
+from glm5_sm120_patch.patches.ampere import _shared
 from glm5_sm120_patch.planning import flash
+from glm5_sm120_patch.shim.patch import Patch, Wrapper, expect_call, expect_parameters
 
 _TRANSFORM = "fwht128_quant_fp8"
 _PAD = "_pad_indexer_heads"
@@ -32,7 +32,7 @@ def _probe(module: ModuleType) -> dict[str, Wrapper]:
     for name, parameters, ours in ((_TRANSFORM, "q", _transform), (_PAD, "x, pad", _pad_as_bytes)):
         expect_parameters(module, name, parameters)
         expect_call(module, name)
-        wrappers[name] = ampere.without_fp8(getattr(module, name), ours)
+        wrappers[name] = _shared.without_fp8(getattr(module, name), ours)
     return wrappers
 
 
@@ -45,6 +45,6 @@ PATCH = Patch(
     remove_when="vLLM's kernels for both steps compile for SM80.",
     probe=_probe,
     is_needed=flash.is_in_vllm,
-    is_for_gpu=ampere.lacks_fp8,
+    is_for_gpu=_shared.lacks_fp8,
     feature=flash.FEATURE,
 )

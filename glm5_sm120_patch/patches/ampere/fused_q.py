@@ -3,8 +3,8 @@ from __future__ import annotations
 from types import ModuleType
 from typing import Any
 
-from glm5_sm120_patch import ampere
-from glm5_sm120_patch.patch import Patch, Wrapper, expect_call, expect_parameters
+from glm5_sm120_patch.patches.ampere import _shared
+from glm5_sm120_patch.shim.patch import Patch, Wrapper, expect_call, expect_parameters
 
 _SEAM = "fused_q"
 _PARAMETERS = (
@@ -18,7 +18,7 @@ def _fused_q(call: Any) -> tuple[Any, Any, Any]:
     from glm5_sm120_patch.kernels.ampere.operands import IndexerQueries
     from glm5_sm120_patch.kernels.ampere.queries import prepare_queries
 
-    ampere.refuse_any(_SEAM, {"an fp8 attention query": call.quantize_mqa})
+    _shared.refuse_any(_SEAM, {"an fp8 attention query": call.quantize_mqa})
     indexer = None
     if call.has_indexer:
         indexer = IndexerQueries(
@@ -39,16 +39,16 @@ def _fused_q(call: Any) -> tuple[Any, Any, Any]:
 def _probe(module: ModuleType) -> dict[str, Wrapper]:
     expect_parameters(module, _SEAM, _PARAMETERS)
     expect_call(module, _SEAM)
-    return {_SEAM: ampere.without_fp8(getattr(module, _SEAM), _fused_q)}
+    return {_SEAM: _shared.without_fp8(getattr(module, _SEAM), _fused_q)}
 
 
 PATCH = Patch(
     name="ampere_fused_q",
-    target=ampere.NEW_MODEL_ATTENTION,
+    target=_shared.NEW_MODEL_ATTENTION,
     releases=">=0.29,<0.36",
     reason="Rotates and quantises queries without Triton's fp8 type, which SM80 and SM86 lack.",
     remove_when="vLLM's fused_q compiles for SM80.",
     probe=_probe,
-    is_needed=ampere.serves_with_new_model,
-    is_for_gpu=ampere.lacks_fp8,
+    is_needed=_shared.serves_with_new_model,
+    is_for_gpu=_shared.lacks_fp8,
 )

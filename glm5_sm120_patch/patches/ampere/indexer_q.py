@@ -4,8 +4,9 @@ import inspect
 from types import ModuleType
 from typing import Any
 
-from glm5_sm120_patch import ampere, host
-from glm5_sm120_patch.patch import Mismatch, Patch, Wrapper, expect_callable
+from glm5_sm120_patch.core import host
+from glm5_sm120_patch.patches.ampere import _shared
+from glm5_sm120_patch.shim.patch import Mismatch, Patch, Wrapper, expect_callable
 
 _TARGET = "vllm.model_executor.models.deepseek_v2"
 _SEAM = "Indexer.__init__"
@@ -14,7 +15,7 @@ _SWITCH = "use_fused_indexer_q"
 
 def _build_unfused(wrapped: Any, indexer: Any, args: Any, kwargs: Any) -> None:
     wrapped(*args, **kwargs)
-    if ampere.plan_lacks_fp8():
+    if _shared.plan_lacks_fp8():
         # This changes traced code. The plan's `sm` keeps the compiled graphs apart.
         setattr(indexer, _SWITCH, False)
 
@@ -34,5 +35,5 @@ PATCH = Patch(
     remove_when="vLLM fuses that step only on GPUs with fp8.",
     probe=_probe,
     is_needed=lambda: "fused_indexer_q" in host.source_of(_TARGET),
-    is_for_gpu=ampere.lacks_fp8,
+    is_for_gpu=_shared.lacks_fp8,
 )

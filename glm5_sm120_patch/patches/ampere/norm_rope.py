@@ -3,8 +3,8 @@ from __future__ import annotations
 from types import ModuleType
 from typing import Any
 
-from glm5_sm120_patch import ampere
-from glm5_sm120_patch.patch import Patch, Wrapper, expect_call, expect_parameters
+from glm5_sm120_patch.patches.ampere import _shared
+from glm5_sm120_patch.shim.patch import Patch, Wrapper, expect_call, expect_parameters
 
 _SEAM = "fused_norm_rope"
 _TEMPLATE = (
@@ -35,7 +35,7 @@ def _fused_norm_rope(call: Any) -> Any:
         "q_c_out": call.q_c_out is not None,
         "index_k_out": call.index_k_out is not None,
     }
-    ampere.refuse_any(_SEAM, unimplemented)
+    _shared.refuse_any(_SEAM, unimplemented)
     if cache is not None and cache_format == "fp8_ds_mla":
         cache = cache.view(torch.uint8)
     return prepare_latents(
@@ -74,16 +74,16 @@ def _indexer_keys(call: Any) -> Any:
 def _probe(module: ModuleType) -> dict[str, Wrapper]:
     expect_parameters(module, _SEAM, _FROM_0_33, _FROM_0_31, _FROM_0_30, _FROM_0_29)
     expect_call(module, _SEAM)
-    return {_SEAM: ampere.without_fp8(getattr(module, _SEAM), _fused_norm_rope)}
+    return {_SEAM: _shared.without_fp8(getattr(module, _SEAM), _fused_norm_rope)}
 
 
 PATCH = Patch(
     name="ampere_norm_rope",
-    target=ampere.NEW_MODEL_ATTENTION,
+    target=_shared.NEW_MODEL_ATTENTION,
     releases=">=0.29,<0.36",
     reason="Writes both caches without Triton's fp8 type, which SM80 and SM86 lack.",
     remove_when="vLLM's fused_norm_rope compiles for SM80.",
     probe=_probe,
-    is_needed=ampere.serves_with_new_model,
-    is_for_gpu=ampere.lacks_fp8,
+    is_needed=_shared.serves_with_new_model,
+    is_for_gpu=_shared.lacks_fp8,
 )

@@ -1,10 +1,10 @@
 from dataclasses import replace
 
-from glm5_sm120_patch.patches import ampere_pack
+from glm5_sm120_patch.patches.ampere import pack
 from glm5_sm120_patch.planning import flash
 
 PATCH = replace(
-    ampere_pack.PATCH,
+    pack.PATCH,
     name="ampere_pack_flash",
     target=flash.INDEXER,
     moved_from=flash.INDEXER_0_30,

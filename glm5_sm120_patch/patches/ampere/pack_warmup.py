@@ -3,8 +3,9 @@ from __future__ import annotations
 from types import ModuleType
 from typing import Any
 
-from glm5_sm120_patch import ampere, host
-from glm5_sm120_patch.patch import Patch, Wrapper, expect_callable, expect_parameters
+from glm5_sm120_patch.core import host
+from glm5_sm120_patch.patches.ampere import _shared
+from glm5_sm120_patch.shim.patch import Patch, Wrapper, expect_callable, expect_parameters
 
 _KERNEL = "PackSeqTritonKernel"
 _SEAM = f"{_KERNEL}.register_warmup"
@@ -13,8 +14,8 @@ _SEAM = f"{_KERNEL}.register_warmup"
 def _register_for_bytes(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
     import torch
 
-    if kwargs.get("dtype") == torch.float8_e4m3fn and ampere.plan_lacks_fp8():
-        kwargs = {**kwargs, "dtype": torch.uint8, "pad_value": ampere.PAD_BYTE}
+    if kwargs.get("dtype") == torch.float8_e4m3fn and _shared.plan_lacks_fp8():
+        kwargs = {**kwargs, "dtype": torch.uint8, "pad_value": _shared.PAD_BYTE}
     return wrapped(*args, **kwargs)
 
 
@@ -36,5 +37,5 @@ PATCH = Patch(
     remove_when="ampere_pack goes.",
     probe=_probe,
     is_needed=_is_needed,
-    is_for_gpu=ampere.lacks_fp8,
+    is_for_gpu=_shared.lacks_fp8,
 )

@@ -5,10 +5,10 @@ import sys
 from types import ModuleType
 from typing import Any
 
-from glm5_sm120_patch import host
-from glm5_sm120_patch.patch import Patch, Wrapper, expect_call, expect_callable, shadowed
-from glm5_sm120_patch.plan import current_plan
-from glm5_sm120_patch.planning import context_parallel
+from glm5_sm120_patch.core import host
+from glm5_sm120_patch.planning import dcp
+from glm5_sm120_patch.shim.patch import Patch, Wrapper, expect_call, expect_callable, shadowed
+from glm5_sm120_patch.shim.plan import current_plan
 
 _TARGET = "vllm.model_executor.layers.attention.mla_attention"
 _MANAGER = "MLADCPManager"
@@ -38,5 +38,5 @@ PATCH = Patch(
     remove_when="Those have been checked on these GPUs, over PCIe.",
     probe=_probe,
     is_needed=lambda: "VLLM_USE_DIRECT_DCP" in host.source_of("vllm.envs"),
-    feature=context_parallel.FEATURE,
+    feature=dcp.FEATURE,
 )

@@ -3,8 +3,8 @@ from __future__ import annotations
 from types import ModuleType
 from typing import Any
 
-from glm5_sm120_patch.patch import Patch, Wrapper, expect_call, expect_parameters, under_plan
-from glm5_sm120_patch.planning import context_parallel
+from glm5_sm120_patch.planning import dcp
+from glm5_sm120_patch.shim.patch import Patch, Wrapper, expect_call, expect_parameters, under_plan
 
 _SEAM = "_merge_dcp_topk_global"
 _FROM_0_25 = (
@@ -24,8 +24,8 @@ def _merge(
     **hints: Any,  # they only speed up vLLM's own selector
 ) -> None:
     if dcp_world_size > 1:
-        from glm5_sm120_patch.backend.context_parallel import merge_topk
-        from glm5_sm120_patch.kernels.sharding import Shard
+        from glm5_sm120_patch.backend.indexer.dcp import merge_topk
+        from glm5_sm120_patch.kernels.dcp.positions import Shard
 
         shard = Shard(dcp_rank, dcp_world_size, cp_interleave)
         merge_topk(logits, topk_indices[:, :topk_tokens], row_starts, shard)
@@ -41,11 +41,11 @@ def _probe(module: ModuleType) -> dict[str, Wrapper]:
 
 PATCH = Patch(
     name="dcp_topk",
-    target=context_parallel.INDEXER,
+    target=dcp.INDEXER,
     releases=">=0.25,<0.36",
     reason="Merges the ranks' top-k with Triton and a plain all-gather, in place of CuTe DSL.",
     remove_when="vLLM's merge has been checked on these GPUs.",
     probe=_probe,
-    is_needed=context_parallel.is_in_vllm,
-    feature=context_parallel.FEATURE,
+    is_needed=dcp.is_in_vllm,
+    feature=dcp.FEATURE,
 )

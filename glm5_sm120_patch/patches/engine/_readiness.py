@@ -5,10 +5,10 @@ from __future__ import annotations
 import functools
 from typing import Any
 
-from glm5_sm120_patch import ledger
-from glm5_sm120_patch.log import logger
-from glm5_sm120_patch.plan import plan_of
+from glm5_sm120_patch.core.log import logger
 from glm5_sm120_patch.planning import decide
+from glm5_sm120_patch.shim import ledger
+from glm5_sm120_patch.shim.plan import plan_of
 
 
 def require_patches(vllm_config: Any) -> None:

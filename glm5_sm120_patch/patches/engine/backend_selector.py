@@ -4,12 +4,12 @@ import inspect
 from types import ModuleType
 from typing import Any
 
-from glm5_sm120_patch import host
-from glm5_sm120_patch.errors import Refusal
-from glm5_sm120_patch.patch import Mismatch, Patch, Wrapper, expect_call, expect_callable
-from glm5_sm120_patch.plan import plan_of, start_running
+from glm5_sm120_patch.core import host
+from glm5_sm120_patch.core.errors import Refusal
+from glm5_sm120_patch.patches.engine._readiness import require_patches
 from glm5_sm120_patch.planning import decide, limits
-from glm5_sm120_patch.planning.readiness import require_patches
+from glm5_sm120_patch.shim.patch import Mismatch, Patch, Wrapper, expect_call, expect_callable
+from glm5_sm120_patch.shim.plan import plan_of, start_running
 
 # Outside vLLM's cache, whose key ignores the model: our answer never reaches another engine.
 _SEAM = "_cached_get_attn_backend"
@@ -46,7 +46,7 @@ def _our_backend(layer: Any) -> Any:
     from vllm.platforms import current_platform
     from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_backend
 
-    from glm5_sm120_patch.backend.sparse_mla import SparseMLABackend
+    from glm5_sm120_patch.backend.attention.backend import SparseMLABackend
 
     limits.check_gpu(host.gpu_sm() or 0)  # a worker's card can differ from the planner's
     problems = SparseMLABackend.validate_configuration(

@@ -2,8 +2,8 @@ from __future__ import annotations
 
 from types import ModuleType
 
-from glm5_sm120_patch import host
-from glm5_sm120_patch.patch import Patch, Wrapper, expect_callable, under_plan
+from glm5_sm120_patch.core import host
+from glm5_sm120_patch.shim.patch import Patch, Wrapper, expect_callable, under_plan
 
 _SEAM = "is_fused_q_cutedsl_supported"
 

@@ -4,11 +4,12 @@ from collections.abc import Iterable, Iterator
 from types import ModuleType
 from typing import Any
 
-from glm5_sm120_patch.errors import Refusal, some_of
-from glm5_sm120_patch.patch import Patch, Wrapper, expect_parameters, shadowed
-from glm5_sm120_patch.plan import plan_of
-from glm5_sm120_patch.planning import completeness, decide
-from glm5_sm120_patch.planning.readiness import require_patches
+from glm5_sm120_patch.checkpoint import completeness
+from glm5_sm120_patch.core.errors import Refusal, some_of
+from glm5_sm120_patch.patches.engine._readiness import require_patches
+from glm5_sm120_patch.planning import decide
+from glm5_sm120_patch.shim.patch import Patch, Wrapper, expect_parameters, shadowed
+from glm5_sm120_patch.shim.plan import plan_of
 
 _SEAM = "BaseModelLoader.load_model"
 

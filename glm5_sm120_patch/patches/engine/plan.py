@@ -3,11 +3,13 @@ from __future__ import annotations
 from types import ModuleType
 from typing import Any
 
-from glm5_sm120_patch import host, ledger, settings
-from glm5_sm120_patch.log import logger
-from glm5_sm120_patch.patch import Patch, Wrapper, expect_parameters
-from glm5_sm120_patch.plan import Plan, store_plan
-from glm5_sm120_patch.planning import cache_format, decide, flash, gguf_file
+from glm5_sm120_patch.core import host, settings
+from glm5_sm120_patch.core.log import logger
+from glm5_sm120_patch.planning import cache_format, decide, flash
+from glm5_sm120_patch.planning import gguf as gguf_plan
+from glm5_sm120_patch.shim import ledger
+from glm5_sm120_patch.shim.patch import Patch, Wrapper, expect_parameters
+from glm5_sm120_patch.shim.plan import Plan, store_plan
 
 _SEAM = "VllmConfig.try_verify_and_update_config"
 
@@ -27,7 +29,10 @@ def _plan_engine(wrapped: Any, vllm_config: Any, args: Any, kwargs: Any) -> Any:
             # Each worker requires the rest, because importing their targets may start CUDA.
             ledger.require("backend_selector")
             plan = decide.make_plan(vllm_config)
-            gguf_file.add_to(plan, vllm_config)
+            gguf_plan.add_to(plan, vllm_config)
+            if gguf_plan.FEATURE in plan["features"]:
+                # Now: without them the plugin's loader runs, and no worker comes to ask.
+                ledger.require("gguf_loader", "gguf_draft_config")
             vllm_config.cache_config.cache_dtype = cache_format.vllm_name(plan["kv_cache_dtype"])
             if flash.FEATURE in plan["features"]:
                 vllm_config.additional_config = (

@@ -3,9 +3,9 @@ from __future__ import annotations
 from types import ModuleType
 from typing import Any
 
-from glm5_sm120_patch.patch import Patch, Wrapper, expect_call, expect_parameters
-from glm5_sm120_patch.plan import plan_of
 from glm5_sm120_patch.planning import decide, ranks
+from glm5_sm120_patch.shim.patch import Patch, Wrapper, expect_call, expect_parameters
+from glm5_sm120_patch.shim.plan import plan_of
 
 _SEAM = "init_worker_distributed_environment"
 

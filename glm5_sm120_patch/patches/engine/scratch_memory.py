@@ -3,10 +3,10 @@ from __future__ import annotations
 from types import ModuleType
 from typing import Any
 
-from glm5_sm120_patch import host
-from glm5_sm120_patch.patch import Mismatch, Patch, Wrapper, expect_parameters, shadowed
-from glm5_sm120_patch.plan import plan_of
+from glm5_sm120_patch.core import host
 from glm5_sm120_patch.planning import flash
+from glm5_sm120_patch.shim.patch import Mismatch, Patch, Wrapper, expect_parameters, shadowed
+from glm5_sm120_patch.shim.plan import plan_of
 
 _SEAM = "Worker.determine_available_memory"
 _PROFILE = "self.model_runner.profile_run("

@@ -4,9 +4,9 @@ import time
 from types import ModuleType
 from typing import Any
 
-from glm5_sm120_patch.log import logger
-from glm5_sm120_patch.patch import Patch, Wrapper, expect_parameters
-from glm5_sm120_patch.plan import plan_of
+from glm5_sm120_patch.core.log import logger
+from glm5_sm120_patch.shim.patch import Patch, Wrapper, expect_parameters
+from glm5_sm120_patch.shim.plan import plan_of
 
 _SEAM = "Worker.compile_or_warm_up_model"
 

@@ -3,9 +3,9 @@ from __future__ import annotations
 from collections.abc import Mapping
 from types import ModuleType
 
-from glm5_sm120_patch.patch import Patch, Wrapper, expect_call, expect_parameters, under_plan
-from glm5_sm120_patch.patches import indexer_logits
+from glm5_sm120_patch.patches.indexer import logits as indexer_logits
 from glm5_sm120_patch.planning import flash
+from glm5_sm120_patch.shim.patch import Patch, Wrapper, expect_call, expect_parameters, under_plan
 
 _GUARD = "has_deep_gemm"
 

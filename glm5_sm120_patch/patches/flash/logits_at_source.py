@@ -1,8 +1,8 @@
 from __future__ import annotations
 
-from glm5_sm120_patch.patch import Patch
-from glm5_sm120_patch.patches import indexer_logits
+from glm5_sm120_patch.patches.indexer import logits as indexer_logits
 from glm5_sm120_patch.planning import flash
+from glm5_sm120_patch.shim.patch import Patch
 
 PATCH = Patch(
     name="flash_logits_at_source",

@@ -9,9 +9,10 @@ from __future__ import annotations
 from types import ModuleType
 from typing import Any
 
-from glm5_sm120_patch import host
-from glm5_sm120_patch.errors import Refusal
-from glm5_sm120_patch.patch import (
+from glm5_sm120_patch.core import host
+from glm5_sm120_patch.core.errors import Refusal
+from glm5_sm120_patch.planning import flash
+from glm5_sm120_patch.shim.patch import (
     Mismatch,
     Patch,
     Wrapper,
@@ -19,7 +20,6 @@ from glm5_sm120_patch.patch import (
     expect_parameters,
     under_plan,
 )
-from glm5_sm120_patch.planning import flash
 
 _POOL, _SEED = "_kpool_compress_insert", "kpool_ops.kpool_seed_tail_cache"
 _WRITE = "kpool_ops.kpool_compress_and_write_cache"
@@ -50,7 +50,7 @@ class _Prefill:
     def pool_and_keep_tails(
         self, tail_kv_cache: Any, key: Any, gate_score: Any, tslot: Any, kpool: int, head_dim: int
     ) -> None:
-        from glm5_sm120_patch.kernels.pool_tails import keep_tails, pool_members
+        from glm5_sm120_patch.kernels.indexer.pool_tails import keep_tails, pool_members
 
         if self._waiting is None:
             raise Refusal("this vLLM keeps tails that it did not pool. Install a tested release.")

@@ -3,8 +3,9 @@ from __future__ import annotations
 from types import ModuleType
 from typing import Any
 
-from glm5_sm120_patch.patch import Patch, Wrapper, expect_parameters, shadowed
-from glm5_sm120_patch.planning import decide, gguf_file
+from glm5_sm120_patch.planning import decide
+from glm5_sm120_patch.planning import gguf as gguf_plan
+from glm5_sm120_patch.shim.patch import Patch, Wrapper, expect_parameters, shadowed
 
 _SEAM = "EngineArgs.create_speculative_config"
 
@@ -31,6 +32,6 @@ PATCH = Patch(
     reason="Takes the MTP draft's config from where the target's came, not from the GGUF file.",
     remove_when="vllm-gguf-plugin supports MTP drafts.",
     probe=_probe,
-    is_needed=gguf_file.is_left_to_plugin,
-    feature=gguf_file.FEATURE,
+    is_needed=gguf_plan.is_left_to_plugin,
+    feature=gguf_plan.FEATURE,
 )

@@ -4,10 +4,11 @@ import importlib
 from types import ModuleType
 from typing import Any
 
-from glm5_sm120_patch.errors import Refusal
-from glm5_sm120_patch.patch import Mismatch, Patch, Wrapper, expect_parameters
-from glm5_sm120_patch.plan import plan_of
-from glm5_sm120_patch.planning import gguf_file
+from glm5_sm120_patch.checkpoint.gguf.names import PLUGIN_RELEASE
+from glm5_sm120_patch.core.errors import Refusal
+from glm5_sm120_patch.planning import gguf as gguf_plan
+from glm5_sm120_patch.shim.patch import Mismatch, Patch, Wrapper, expect_parameters
+from glm5_sm120_patch.shim.plan import plan_of
 
 _SEAM = "GGUFModelLoader.load_model"
 _MOE = "x, w1, w2, topk_weights, topk_ids, qweight_type, qweight_type2, activation"
@@ -25,19 +26,19 @@ def _probe(module: ModuleType) -> dict[str, Wrapper]:
         for name, path, parameters in _USED:
             expect_parameters(importlib.import_module(f"vllm_gguf_plugin.{name}"), path, parameters)
     except (ImportError, Mismatch) as error:
-        raise Mismatch(gguf_file.PLUGIN_RELEASE, f"other code ({error})") from None
+        raise Mismatch(PLUGIN_RELEASE, f"other code ({error})") from None
     return {_SEAM: _load_model}
 
 
 def _load_model(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
     def load(vllm_config: Any, model_config: Any, prefix: str = "") -> Any:
         plan = plan_of(vllm_config)
-        if not plan or gguf_file.FEATURE not in plan["features"]:
+        if not plan or gguf_plan.FEATURE not in plan["features"]:
             return wrapped(*args, **kwargs)
-        from glm5_sm120_patch.gguf_model.loader import Loader
+        from glm5_sm120_patch.backend.gguf.loader import Loader
 
         # Again, because this may be another node, with a copy of its own.
-        header = gguf_file.checked_header(vllm_config)
+        header = gguf_plan.checked_header(vllm_config)
         if header.digest != plan["gguf"]:
             raise Refusal(
                 f"{header.shards[0]} is another quantisation than the engine was planned for. "
@@ -58,6 +59,6 @@ PATCH = Patch(
     reason="Loads GLM-5 and its MTP layer from a GGUF file, whose layout the plugin does not know.",
     remove_when="vllm-gguf-plugin loads glm-dsa files, and checks that they are whole.",
     probe=_probe,
-    is_needed=gguf_file.is_left_to_plugin,
-    feature=gguf_file.FEATURE,
+    is_needed=gguf_plan.is_left_to_plugin,
+    feature=gguf_plan.FEATURE,
 )

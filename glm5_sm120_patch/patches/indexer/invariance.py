@@ -2,8 +2,8 @@ from __future__ import annotations
 
 from types import ModuleType
 
-from glm5_sm120_patch import host
-from glm5_sm120_patch.patch import Patch, Wrapper, expect_parameters, under_plan
+from glm5_sm120_patch.core import host
+from glm5_sm120_patch.shim.patch import Patch, Wrapper, expect_parameters, under_plan
 
 _QUESTION = "supports_batch_invariance"
 _SEAM = f"DeepseekV32IndexerBackend.{_QUESTION}"

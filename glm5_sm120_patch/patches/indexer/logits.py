@@ -4,8 +4,8 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from glm5_sm120_patch.errors import Refusal
-from glm5_sm120_patch.patch import Patch, Wrapper, expect_call, expect_parameters, under_plan
+from glm5_sm120_patch.core.errors import Refusal
+from glm5_sm120_patch.shim.patch import Patch, Wrapper, expect_call, expect_parameters, under_plan
 
 # The adapters keep vLLM's parameter names, because it passes some by keyword.
 

@@ -3,9 +3,9 @@ from __future__ import annotations
 from types import ModuleType
 from typing import Any
 
-from glm5_sm120_patch import host
-from glm5_sm120_patch.patch import Patch, Wrapper, expect_parameters
-from glm5_sm120_patch.plan import current_plan
+from glm5_sm120_patch.core import host
+from glm5_sm120_patch.shim.patch import Patch, Wrapper, expect_parameters
+from glm5_sm120_patch.shim.plan import current_plan
 
 _TARGET = "vllm.model_executor.layers.sparse_attn_indexer"
 _SEAM = "ops.indexer_k_quant_and_cache"

@@ -2,7 +2,7 @@ from __future__ import annotations
 
 from types import ModuleType
 
-from glm5_sm120_patch.patch import Patch, Wrapper, expect_call, expect_parameters, under_plan
+from glm5_sm120_patch.shim.patch import Patch, Wrapper, expect_call, expect_parameters, under_plan
 
 _SCHEDULE = "get_paged_mqa_logits_metadata"
 _GUARD, _OLD_GUARD = "has_deep_gemm", "is_deep_gemm_supported"

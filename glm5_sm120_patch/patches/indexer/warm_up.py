@@ -6,9 +6,9 @@ import importlib
 from types import ModuleType
 from typing import Any
 
-from glm5_sm120_patch import host
-from glm5_sm120_patch.patch import Patch, Wrapper, expect_callable
-from glm5_sm120_patch.plan import current_plan
+from glm5_sm120_patch.core import host
+from glm5_sm120_patch.shim.patch import Patch, Wrapper, expect_callable
+from glm5_sm120_patch.shim.plan import current_plan
 
 _TARGET = "vllm.model_executor.layers.attention.mla_attention"
 _SEAM = "MLAAttention.__init__"

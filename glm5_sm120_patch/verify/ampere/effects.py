@@ -6,7 +6,8 @@ from typing import Any
 
 import torch
 
-from glm5_sm120_patch.kernels import accuracy, formats
+from glm5_sm120_patch.kernels.common import formats
+from glm5_sm120_patch.verify import accuracy
 
 # A value near a tie may round either way, so one step of e4m3 is no outlier.
 _RELATIVE, _SHARE_OF_MEAN = 1 / 7, 1e-2

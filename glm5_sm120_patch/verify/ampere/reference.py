@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import torch
 
-from glm5_sm120_patch.kernels import formats
 from glm5_sm120_patch.kernels.ampere.operands import (
     Destination,
     IndexerKeys,
     IndexerQueries,
     RmsNorm,
 )
+from glm5_sm120_patch.kernels.common import formats
 
 _FLOOR = 1e-4
 

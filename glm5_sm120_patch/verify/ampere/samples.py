@@ -6,14 +6,14 @@ from typing import Any
 
 import torch
 
-from glm5_sm120_patch.kernels import formats
 from glm5_sm120_patch.kernels.ampere.operands import (
     Destination,
     IndexerKeys,
     IndexerQueries,
     RmsNorm,
 )
-from glm5_sm120_patch.kernels.samples import Sampler
+from glm5_sm120_patch.kernels.common import formats
+from glm5_sm120_patch.verify.samples import Sampler
 
 _POSITIONS = 300
 POOL = 4  # GLM-5.3-Flash's

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from harness.engine.marks import each_engine
+from harness.engine.marks import Suite
 from harness.engine.scenario import Batch, Scenario, mtp, random_prompts
 from harness.models.spec import ModelSpec
 from harness.releases import LEGACY_MODEL_CODE, NEW_MODEL_CODE
@@ -65,9 +65,10 @@ QUICK = {
     f"deepseek-{LEGACY_MODEL_CODE}",
     f"ignores-top-k-{LEGACY_MODEL_CODE}",
 }
+SUITE = Suite(SCENARIOS, QUICK)
 
 
 def on_engines(*kinds):
     """Run a test once for each kind and release. Its `engine` fixture is a pool.Run."""
     names = [f"{kind}-{release}" for kind in kinds for release in RELEASES]
-    return each_engine(names, QUICK)
+    return SUITE.each(names)

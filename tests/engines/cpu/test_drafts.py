@@ -1,6 +1,6 @@
 """MTP. The target corrects a broken draft's tokens, so only the proposals show the fault."""
 
-from engine.scenarios import on_engines
+from engines.cpu.scenarios import on_engines
 from harness.agreement import DRAFT_REGRET_LIMIT
 
 

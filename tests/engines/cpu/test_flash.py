@@ -1,9 +1,9 @@
 """GLM-5.3-Flash against transformers, held to the limits of GLM-5."""
 
 import pytest
-from flash.scenarios import SERVING, on_engines
+from engines import checks
+from engines.cpu.flash_scenarios import SERVING, on_engines
 from harness.agreement import SHARE_OF_DENSE_LIMIT
-from releases import checks
 
 
 def judges(engine):

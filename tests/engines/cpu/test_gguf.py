@@ -3,7 +3,7 @@
 from statistics import fmean
 
 import pytest
-from gguf_files.scenarios import MIXED, QUICK, SCENARIOS, WITH_DRAFTS, on_engines
+from engines.gguf_scenarios import MIXED, QUICK, SCENARIOS, SUITE, WITH_DRAFTS, on_engines
 from harness.agreement import DRAFT_REGRET_LIMIT, ROUNDING_LIMIT, SHARE_OF_DENSE_LIMIT
 from harness.engine.scenario import random_prompts
 from harness.gguf_models import llama_cpp
@@ -45,9 +45,9 @@ def test_a_weight_that_nothing_filled_stops_the_load(engine):
 
 
 @pytest.mark.xdist_group(f"gguf-{QUICK}")
-def test_llama_cpp_computes_the_same_model_from_that_file(gguf_engines, tmp_path, record_property):
+def test_llama_cpp_computes_the_same_model_from_that_file(pool_of, tmp_path, record_property):
     """Within the top-k, because older builds of it ignore the indexer."""
-    model, (prompt,) = gguf_engines.checkpoint(MIXED), random_prompts(MIXED, 8)
+    model, (prompt,) = pool_of(SUITE).checkpoint(MIXED), random_prompts(MIXED, 8)
     tokens, theirs = llama_cpp.complete(model.served, prompt, 20, tmp_path / "llama.log")
     expected = Reference(model, "cpu").log_probs(prompt + tokens)[-20:]
     distance = fmean(abs(one - other) for one, other in zip(theirs, expected, strict=True))

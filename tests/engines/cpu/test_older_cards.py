@@ -2,10 +2,8 @@
 
 from dataclasses import replace
 
-import pytest
 from harness.agreement import ROUNDING_LIMIT, SHARE_OF_DENSE_LIMIT
-from harness.engine.marks import each_engine
-from harness.engine.pool import Pool
+from harness.engine.marks import Suite
 from harness.engine.scenario import Batch, Scenario, mtp, random_prompts
 from harness.models.spec import ModelSpec
 from harness.releases import LEGACY_MODEL_CODE
@@ -25,20 +23,11 @@ SCENARIOS = {
     "sm89": replace(SM80, sm=89, batches={"scored": Batch(random_prompts(GLM52, 3), new_tokens=1)}),
 }
 AMPERE_KERNELS = {"ampere.latents", "ampere.queries"}
+SUITE = Suite(SCENARIOS)
 
 
 def on_engines(*names):
-    return each_engine(names, quick=())
-
-
-@pytest.fixture(scope="module")
-def pool(tmp_path_factory):
-    return Pool(SCENARIOS, tmp_path_factory.mktemp("models"), tmp_path_factory.mktemp("engines"))
-
-
-@pytest.fixture
-def engine(request, pool):
-    return pool.wait_for(request.param)
+    return SUITE.each(names)
 
 
 @on_engines("sm80", "sm80-legacy", "sm86-deepseek")

@@ -1,6 +1,6 @@
 """Engines that must not start."""
 
-from engine.scenarios import on_engines
+from engines.cpu.scenarios import on_engines
 from harness.releases import LEGACY_MODEL_CODE, NEW_MODEL_CODE
 
 STOCK_REFUSAL = {

@@ -1,7 +1,8 @@
 """The real engine, on CPU tensors with our kernels in the interpreter, against transformers."""
 
-from engine.scenarios import BLOCK, on_engines
+from engines.cpu.scenarios import BLOCK, on_engines
 from harness.agreement import ROUNDING_LIMIT, SHARE_OF_DENSE_LIMIT, decode_to_prefill
+from harness.engine.outcome import SERVING_KERNELS
 
 every_model = on_engines(
     "glm5", "glm52", "deepseek", "served", "served-glm52", "interpreted-queries", "invariant"
@@ -19,7 +20,7 @@ def test_our_three_kernels_serve_the_posed_gpu(engine):
     worker = engine.worker
     assert worker.vllm == engine.scenario.release
     assert worker.capability == list(divmod(engine.scenario.sm, 10))
-    assert {"attention", "prefill_logits", "paged_logits"} <= set(worker.launches)
+    assert set(worker.launches) >= SERVING_KERNELS
     assert "failed" not in {patch["state"] for patch in worker.status["patches"]}
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from gpu_engine.scenarios import BASELINES, SCENARIOS
+from engines.gpu.scenarios import BASELINES, SCENARIOS
 from harness import gpu
 from harness.engine.pool import Pool
 

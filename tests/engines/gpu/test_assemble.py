@@ -1,6 +1,6 @@
 """The check that a kernel assembles for SM80 can fail. This needs no GPU."""
 
-from gpu_engine.test_gpu_older_cards import complaint_about
+from engines.gpu.test_older_cards import complaint_about
 
 KERNEL = """
 define ptx_kernel void @kernel() {{

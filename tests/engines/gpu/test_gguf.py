@@ -1,9 +1,10 @@
 """A GGUF file on a GPU that poses as SM120, with the plugin's real kernels and CUDA graphs."""
 
 import pytest
-from gguf_files.scenarios import ON_GPU
+from engines.gguf_scenarios import ON_GPU
 from harness import gpu
 from harness.agreement import ROUNDING_LIMIT
+from harness.engine.outcome import DECODE_KERNELS
 from harness.gguf_models import installs
 from harness.gguf_models.engines import GgufPool
 
@@ -31,7 +32,7 @@ def test_log_probabilities_agree_within_and_past_the_top_k(engines, name, record
     record_property("figures", {"ours": vars(ours), "from_dense": vars(dense)})
     record_property("compiled_kernels", engine.worker.has_compiled_gguf_kernels)
     assert engine.worker.graph_replays > 0
-    assert {"attention", "paged_logits"} <= set(engine.worker.captured_launches)
+    assert set(engine.worker.captured_launches) >= DECODE_KERNELS
     assert ours.within_top_k < LIMIT
     assert ours.past_top_k < dense.past_top_k
     assert ours.decoded < dense.past_top_k

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
-from gpu_engine.scenarios import AS_OLDER_CARDS, AS_SM80, on_engines
+from engines.gpu.scenarios import AS_OLDER_CARDS, AS_SM80, on_engines
 
 pytestmark = pytest.mark.gpu
 

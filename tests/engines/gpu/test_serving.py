@@ -3,8 +3,9 @@
 import re
 
 import pytest
-from gpu_engine.scenarios import PATCHED, on_engines
+from engines.gpu.scenarios import PATCHED, on_engines
 from harness import gpu
+from harness.engine.outcome import DECODE_KERNELS, SERVING_KERNELS
 
 pytestmark = pytest.mark.gpu
 
@@ -24,7 +25,7 @@ def test_our_three_kernels_launch_while_deep_gemm_is_forbidden(engine, measured)
     measured(vllm=worker.vllm, package=worker.package_file, launches=worker.launches)
     assert worker.vllm == engine.scenario.release
     assert worker.capability == list(divmod(engine.scenario.sm or gpu.architecture(), 10))
-    assert {"attention", "prefill_logits", "paged_logits"} <= set(worker.launches)
+    assert set(worker.launches) >= SERVING_KERNELS
     assert "failed" not in {patch["state"] for patch in worker.status["patches"]}
 
 
@@ -32,7 +33,7 @@ def test_our_three_kernels_launch_while_deep_gemm_is_forbidden(engine, measured)
 def test_decoding_replays_cuda_graphs_that_hold_our_kernels(engine, measured):
     worker = engine.worker
     measured(captured_launches=worker.captured_launches, graph_replays=worker.graph_replays)
-    assert {"attention", "paged_logits"} <= set(worker.captured_launches)
+    assert set(worker.captured_launches) >= DECODE_KERNELS
     assert worker.graph_replays > 0
 
 

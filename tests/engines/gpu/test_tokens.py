@@ -1,7 +1,7 @@
 """Log-probabilities and drafts against fp32 transformers, and against stock vLLM on Hopper."""
 
 import pytest
-from gpu_engine.scenarios import (
+from engines.gpu.scenarios import (
     BASELINES,
     BLOCK,
     PATCHED,

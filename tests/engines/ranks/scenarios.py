@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from harness.engine.marks import each_engine
+from harness.engine.marks import Suite
 from harness.engine.scenario import Batch, Scenario, mtp, parallel, random_prompts
 from harness.models.spec import ModelSpec
 from harness.releases import LEGACY_MODEL_CODE
@@ -73,8 +73,9 @@ REFUSED = {
 TWINS = {name: single for name, (single, _) in (SPLITS | BROKEN).items()}
 SCENARIOS = SINGLES | REFUSED | {name: split for name, (_, split) in (SPLITS | BROKEN).items()}
 QUICK = {"dcp-legacy"}
+SUITE = Suite(SCENARIOS, QUICK)
 
 
 def on_engines(*names):
     """Run a test once for each name. Its `engine` and `single` fixtures are pool.Runs."""
-    return each_engine(names, QUICK, lambda name: f"parallel-{TWINS.get(name, name)}")
+    return SUITE.each(names, lambda name: f"parallel-{TWINS.get(name, name)}")

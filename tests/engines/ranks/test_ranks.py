@@ -4,15 +4,15 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import pytest
+from engines.ranks.scenarios import SHARING
 from harness.engine import runner
 from harness.loopback import free_port
 from harness.models import checkpoint
-from parallel.scenarios import SHARING
 from torch.distributed import HashStore
 
-from glm5_sm120_patch.errors import Refusal
-from glm5_sm120_patch.plan import Plan
+from glm5_sm120_patch.core.errors import Refusal
 from glm5_sm120_patch.planning import ranks
+from glm5_sm120_patch.shim.plan import Plan
 
 PLAN = Plan(version="1", sm=120, kv_cache_dtype="bfloat16")
 

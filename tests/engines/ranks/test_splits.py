@@ -1,9 +1,16 @@
 """Tensor, pipeline and decode context parallelism in the real engine."""
 
+import pytest
+from engines.ranks.scenarios import SPLITS, SUITE, TWINS, on_engines
 from harness.agreement import SHARE_OF_DENSE_LIMIT, SPLIT_LIMIT, split_distance
-from parallel.scenarios import SPLITS, on_engines
 
 every_split = on_engines(*SPLITS)
+
+
+@pytest.fixture
+def single(request, pool_of):
+    _, name = request.node.callspec.params["engine"]
+    return pool_of(SUITE).wait_for(TWINS[name])
 
 
 @every_split
@@ -31,7 +38,7 @@ def test_every_worker_serves_with_our_kernels_and_compiles_none_late(engine):
     first, second = engine.outcome.succeeded().workers
     assert first.status["plan"] == second.status["plan"]
     for worker in (first, second):
-        assert worker.launches["attention"]
+        assert worker.launches["attention.kernel"]
         assert worker.variants_missed_by_our_warm_up == []
 
 

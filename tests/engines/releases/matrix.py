@@ -2,8 +2,9 @@
 
 from harness.engine.scenario import Batch, Scenario, mtp, parallel, random_prompts
 from harness.models.spec import ModelSpec
+from harness.releases import INDEXER_TYPES, SHARING, SPECULATION, minor
 
-from glm5_sm120_patch.host import TESTED_RELEASES
+from glm5_sm120_patch.core.host import TESTED_RELEASES
 
 # Every release runs as SM120 and SM80. The other architectures run once in each family.
 OTHER_CELLS = [
@@ -13,19 +14,11 @@ OTHER_CELLS = [
 ]
 CELLS = sorted([(release, sm) for release in TESTED_RELEASES for sm in (120, 80)] + OTHER_CELLS)
 
-# The first minor release on which each works. Before it, we refuse.
-SPECULATION, SHARING, DCP, INDEXER_TYPES, ANY_PIPELINE_SPLIT = 17, 24, 25, 34, 34
-WARM_UP_BY_NAME = 30  # from here vLLM warms up the indexer only for backends that it lists
-
 TOP_K = 16
 STEP = 72
 # The first step holds one prompt and most of the next, whose keys so start past column 0. The
 # second mixes decode with prefill, and decoding then crosses into a new block.
 BATCHES = {"scored": Batch(random_prompts(ModelSpec(), 18, 60), new_tokens=8)}
-
-
-def minor(release):
-    return int(release.split(".")[1])
 
 
 def model_for(release, sm):

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from harness.engine.scenario import mtp, parallel
-from releases.matrix import ANY_PIPELINE_SPLIT, DCP, INDEXER_TYPES, SHARING, SPECULATION, minor
+from harness.releases import ANY_PIPELINE_SPLIT, DCP, INDEXER_TYPES, SHARING, SPECULATION, minor
 
 NO_DRAFT = {"speculative_config": None}
 

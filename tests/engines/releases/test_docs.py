@@ -1,4 +1,4 @@
-from releases import matrix, records, write_docs
+from engines.releases import matrix, records, write_docs
 
 
 def test_the_generated_pages_are_current():

@@ -4,11 +4,13 @@ import re
 from dataclasses import replace
 
 import pytest
+from engines import checks
+from engines.releases import matrix, records, refusals
 from harness import releases
 from harness.engine import runner
-from releases import checks, matrix, records, refusals
+from harness.releases import DCP, minor
 
-from glm5_sm120_patch.host import TESTED_RELEASES
+from glm5_sm120_patch.core.host import TESTED_RELEASES
 
 # With the engine tests' two, these give `make test` a release of each family, and SM80.
 QUICK = [(releases.OLD_INDEXER_CODE, 120), (releases.NEW_MODEL_CODE, 80)]
@@ -50,7 +52,7 @@ def test_release(release, sm, run_and_check):
 
 
 @pytest.mark.releases
-@pytest.mark.parametrize("release", [r for r in TESTED_RELEASES if matrix.minor(r) >= matrix.DCP])
+@pytest.mark.parametrize("release", [r for r in TESTED_RELEASES if minor(r) >= DCP])
 def test_dcp(release, write, judges, tmp_path):
     scenario = matrix.dcp_scenario_for(release)
     model = write(scenario.model)

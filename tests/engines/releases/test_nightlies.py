@@ -4,9 +4,10 @@ import re
 from dataclasses import replace
 
 import pytest
+from engines import checks
+from engines.releases import matrix
 from harness.engine import runner
 from harness.trees import Tree
-from releases import checks, matrix
 
 LAYER = "model_executor/layers/sparse_attn_indexer.py"
 BUILDER = "v1/attention/backends/mla/indexer.py"

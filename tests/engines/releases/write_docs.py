@@ -3,14 +3,14 @@
 from pathlib import Path
 from string import Template
 
-from releases import matrix, records
+from engines.releases import matrix, records
 
 from glm5_sm120_patch import patches
-from glm5_sm120_patch.host import TARGET_SMS, TESTED_RELEASES
+from glm5_sm120_patch.core.host import TARGET_SMS, TESTED_RELEASES
 
-DOCS = Path(__file__).parents[2] / "docs"
+DOCS = Path(__file__).parents[3] / "docs"
 TEMPLATES = Path(__file__).with_name("templates")
-NOTICE = "<!-- Written by `make docs`. Edit tests/releases/templates/{} instead. -->\n\n"
+NOTICE = "<!-- Written by `make docs`. Edit tests/engines/releases/templates/{} instead. -->\n\n"
 
 
 def pages():

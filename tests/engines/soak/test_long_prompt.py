@@ -7,7 +7,7 @@ from statistics import fmean
 import pytest
 from harness import gpu
 from harness.agreement import ROUNDING_LIMIT, SHARE_OF_DENSE_LIMIT, decode_to_prefill
-from harness.engine.outcome import Completion
+from harness.engine.outcome import SERVING_KERNELS, Completion
 from harness.engine.pool import Pool
 from harness.engine.scenario import Batch, Scenario, random_prompts
 from harness.models.spec import ModelSpec
@@ -71,7 +71,7 @@ def test_our_kernels_score_every_token(engine):
     (whole,) = engine.batch("whole")
     assert len(whole.prompt_log_probs) == len(whole.prompt) - 1
     assert all(map(math.isfinite, whole.prompt_log_probs + whole.log_probs))
-    assert {"attention", "prefill_logits", "paged_logits"} <= set(engine.worker.launches)
+    assert set(engine.worker.launches) >= SERVING_KERNELS
     assert engine.worker.late_variants == []
 
 

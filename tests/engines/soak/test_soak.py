@@ -6,9 +6,9 @@ An error, a hang or a NaN in any reply ends the traffic, and fails every test.
 from statistics import fmean
 
 import pytest
+from engines.soak import soaks
 from harness.agreement import ROUNDING_LIMIT, SHARE_OF_DENSE_LIMIT
-from harness.engine.outcome import Completion
-from soak import soaks
+from harness.engine.outcome import SERVING_KERNELS, Completion
 
 JUDGED_REPLIES = 48
 # One more of the allocator's large segments: a step's logits at the longest context.
@@ -26,7 +26,7 @@ def test_our_kernels_answer_every_request_that_waits(soaked):
     waited = [reply for reply in soaked.replies if reply.request.hang_up_after is None]
     assert len(soaked.replies) == soaked.traffic.requests
     assert soaked.counted["request_success_total"] == len(waited)
-    assert {"attention", "prefill_logits", "paged_logits"} <= set(soaked.engine.worker.launches)
+    assert set(soaked.engine.worker.launches) >= SERVING_KERNELS
 
 
 def test_requests_are_preempted_and_hit_the_prefix_cache(soaked, record_property):

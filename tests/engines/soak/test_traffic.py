@@ -4,10 +4,10 @@ import json
 from dataclasses import replace
 
 import pytest
+from engines.soak.soaks import SOAKS
 from harness.engine.http_client import Connection
 from harness.engine.traffic import Request
 from harness.mock_server import MockServer
-from soak.soaks import SOAKS
 
 
 def streams(*log_probs):

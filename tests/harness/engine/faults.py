@@ -88,7 +88,7 @@ def ignore_top_k(only_in_draft=False):
         finally:
             holder.topk_indices_buffer = chosen
 
-    @when_imported("glm5_sm120_patch.backend.impl")
+    @when_imported("glm5_sm120_patch.backend.attention.impl")
     def _(impl):
         wrap_function_wrapper(impl, "SparseMLAImpl.forward_mqa", attend_to_everything)
 
@@ -115,11 +115,11 @@ def skip_dcp_merge():
     """Each rank keeps its own top-k."""
 
     def keep_own(logits, picks, starts, shard):
-        from glm5_sm120_patch.kernels import sharded_topk
+        from glm5_sm120_patch.kernels.dcp import topk as dcp_topk
 
-        picks.copy_(sharded_topk.nominate(logits, picks, starts, shard)[:, 1])
+        picks.copy_(dcp_topk.nominate(logits, picks, starts, shard)[:, 1])
 
-    @when_imported("glm5_sm120_patch.backend.context_parallel")
+    @when_imported("glm5_sm120_patch.backend.indexer.dcp")
     def _(module):
         module.merge_topk = keep_own
 
@@ -136,7 +136,7 @@ def lose_final_norm():
     def stream(original, loader, args, kwargs):
         return (pair for pair in original(*args, **kwargs) if pair[0] != "model.norm.weight")
 
-    @when_imported("glm5_sm120_patch.gguf_model.loader")
+    @when_imported("glm5_sm120_patch.backend.gguf.loader")
     def _(module):
         wrap_function_wrapper(module, "Loader._stream", stream)
 
@@ -148,7 +148,7 @@ def read_last_block():
         args[1][-1].clone()
         return attend(*args, **kwargs)
 
-    @when_imported("glm5_sm120_patch.backend.impl")
+    @when_imported("glm5_sm120_patch.backend.attention.impl")
     def _(impl):
         wrap_function_wrapper(impl, "SparseMLAImpl.attend", read_first)
 

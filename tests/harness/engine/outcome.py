@@ -4,6 +4,10 @@ from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
 
+# As in Worker.launches.
+DECODE_KERNELS = {"attention.kernel", "indexer.paged_logits"}
+SERVING_KERNELS = DECODE_KERNELS | {"indexer.prefill_logits"}
+
 
 @dataclass
 class Completion:
@@ -47,7 +51,7 @@ class Worker:
     @property
     def variants_missed_by_our_warm_up(self):
         """vLLM's own, which CPU engines skip, covers those that every prefill or decode takes."""
-        theirs = ("glm5_sm120_patch.kernels.ampere.", "glm5_sm120_patch.kernels.pool_tails")
+        theirs = ("glm5_sm120_patch.kernels.ampere.", "glm5_sm120_patch.kernels.indexer.pool_tails")
         return [variant for variant in self.late_variants if not variant.startswith(theirs)]
 
 

@@ -1,21 +1,11 @@
+"""A small GGUF file that tests can change."""
+
 import pytest
-from gguf_files.scenarios import BROKEN, SCENARIOS
+
 from harness.gguf_models import convert, files
-from harness.gguf_models.engines import GgufPool
 from harness.gguf_models.spec import GgufSpec
 
 SMALL = GgufSpec(layers="FS", heads=2, hidden=256, vocabulary=64, experts=2, mtp=True)
-
-
-@pytest.fixture(scope="session")
-def gguf_engines(tmp_path_factory):
-    folders = map(tmp_path_factory.mktemp, ("gguf-models", "gguf-engines"))
-    return GgufPool(SCENARIOS | BROKEN, *folders)
-
-
-@pytest.fixture
-def engine(request, gguf_engines):
-    return gguf_engines.wait_for(request.param)
 
 
 @pytest.fixture(scope="session")

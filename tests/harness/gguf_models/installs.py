@@ -7,7 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from glm5_sm120_patch.planning.gguf_file import PLUGIN_RELEASE
+from glm5_sm120_patch.checkpoint.gguf.names import PLUGIN_RELEASE
 
 CACHE = Path(sys.prefix) / "gguf-tools"
 NO_COMPILED_KERNELS = "the plugin's compiled kernels did not load; they need torch 2.13 and CUDA 13"

@@ -95,3 +95,7 @@ class ModelSpec:
         if self.vision:
             outer["architectures"] = ["Glm5NextForConditionalGeneration"]
         return outer | {"model_type": "glm5_next", "text_config": config}
+
+
+# Quantised in name, so that vLLM leaves the check for missing weights to us.
+FLASH = ModelSpec(family="flash", layers="LF", heads=4, quantization="all-layers-exempt")

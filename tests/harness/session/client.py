@@ -8,7 +8,7 @@ from pathlib import Path
 
 from harness import releases
 
-TESTS = Path(__file__).parents[1]
+TESTS = Path(__file__).parents[2]
 
 
 class Session:
@@ -19,7 +19,7 @@ class Session:
         environment["PYTHONPATH"] = os.pathsep.join([*releases.pythonpath(release), str(TESTS)])
         with self._log.open("w") as log:
             self._process = subprocess.Popen(
-                [sys.executable, "-m", "shim.inside"],
+                [sys.executable, "-m", "harness.session.inside"],
                 cwd=folder,
                 env=environment,
                 stdin=subprocess.PIPE,

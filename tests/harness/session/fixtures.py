@@ -1,7 +1,7 @@
 import pytest
-from harness import releases
 
-from shim.session import Session
+from harness import releases
+from harness.session.client import Session
 
 RELEASES = [releases.NEW_MODEL_CODE, releases.LEGACY_MODEL_CODE]
 

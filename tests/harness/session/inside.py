@@ -48,7 +48,7 @@ def attempt(action):
 def start(sm=120, environment=None, **settings):
     """Configure an engine and select its backend."""
     import glm5_sm120_patch
-    from glm5_sm120_patch import ledger
+    from glm5_sm120_patch.shim import ledger
 
     pose.report_capability(sm)
     os.environ.update(environment or {})
@@ -131,7 +131,7 @@ def _call_prefill_logits():
 
     from vllm.model_executor.layers.sparse_attn_indexer import fp8_fp4_mqa_logits as logits
 
-    from glm5_sm120_patch.kernels.samples import Sampler
+    from glm5_sm120_patch.verify.samples import Sampler
 
     q, k, k_scale, *by_row = Sampler("cpu").prefill(2, 8, 4)
     last = False if "clean_logits" in inspect.signature(logits).parameters else 8
@@ -176,7 +176,7 @@ def _import_once():
     cpu.boot(120)
     from vllm.platforms import cuda
 
-    from glm5_sm120_patch import ledger
+    from glm5_sm120_patch.shim import ledger
 
     cuda.NonNvmlCudaPlatform.device_count = classmethod(lambda cls: 8)
     os.environ["GLM5_SM120_PATCH"] = "off"

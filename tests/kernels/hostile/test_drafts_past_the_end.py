@@ -2,11 +2,11 @@
 
 import pytest
 import torch
+from harness.kernel_checks import assert_matches_twin
 from harness.memcheck import memcheck
-from hostile.tools import assert_matches_twin
 
 from glm5_sm120_patch import kernels
-from glm5_sm120_patch.kernels.samples import SCALE
+from glm5_sm120_patch.verify.samples import SCALE
 
 CONTEXT, HELD = 130, 192
 

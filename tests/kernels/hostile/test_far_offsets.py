@@ -1,49 +1,18 @@
 """Offsets past 2^31 elements, along every strided dimension of every argument, and in outputs."""
 
-import functools
-import mmap
 from unittest import mock
 
 import pytest
 import torch
-from harness.memcheck import SANITIZED, checked_addresses
-from hostile.tools import assert_matches_twin, assert_same_effects, effects_of
+from harness.far_tensors import spread, untouched
+from harness.kernel_checks import assert_matches_twin, assert_same_effects, effects_of
+from harness.memcheck import checked_addresses
 from torch.utils import _pytree as tree
 
 from glm5_sm120_patch import kernels
-from glm5_sm120_patch.kernels.ampere import latents, queries, samples
-from glm5_sm120_patch.kernels.samples import SCALE, Sampler
-
-NO_RESERVE = 0x4000  # Linux's flag; Python names it only from 3.13
-EMPTY = torch.empty
-
-
-@functools.cache
-def _arena():
-    """Under compute-sanitizer freed memory does not come back, so all far tensors share this."""
-    return EMPTY(16 << 30, dtype=torch.uint8, device="cuda")
-
-
-def untouched(*shape, dtype, device):
-    """Address space that takes no memory until it is written."""
-    size = torch.Size(shape).numel() * dtype.itemsize
-    if SANITIZED:
-        return _arena()[:size].view(dtype).view(shape)
-    if device.type == "cuda":
-        return EMPTY(*shape, dtype=dtype, device=device)
-    pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | NO_RESERVE)
-    return torch.frombuffer(pages, dtype=torch.uint8).view(dtype).view(shape)
-
-
-def spread(tensor, dim):
-    """A copy whose stride along `dim` fits in int32, while its last offset does not."""
-    strides = list(tensor.contiguous().stride())
-    # Bytes may be addressed as 16-bit words.
-    reach = 2**31 * (2 if tensor.dtype == torch.uint8 and tensor.shape[-1] > 512 else 1)
-    strides[dim] = -(-reach // (tensor.shape[dim] - 1) // 256) * 256
-    size = strides[dim] * (tensor.shape[dim] - 1) + tensor.numel()
-    storage = untouched(size, dtype=tensor.dtype, device=tensor.device)
-    return storage.as_strided(tensor.shape, strides).copy_(tensor)
+from glm5_sm120_patch.kernels.ampere import latents, queries
+from glm5_sm120_patch.verify.ampere import samples
+from glm5_sm120_patch.verify.samples import SCALE, Sampler
 
 
 # Each call uses the last entry of every dimension.

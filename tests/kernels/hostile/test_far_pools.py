@@ -1,12 +1,13 @@
 """GLM-5.3-Flash's kernels, with tensors whose offsets pass 2^31."""
 
 import pytest
+from harness.far_tensors import spread
+from harness.kernel_checks import assert_same_effects, effects_of
 from harness.memcheck import checked_addresses
-from hostile.test_far_offsets import spread
-from hostile.tools import assert_same_effects, effects_of
 
-from glm5_sm120_patch.kernels.ampere import hadamard, pools, samples
-from glm5_sm120_patch.kernels.samples import Sampler
+from glm5_sm120_patch.kernels.ampere import hadamard, pools
+from glm5_sm120_patch.verify.ampere import samples
+from glm5_sm120_patch.verify.samples import Sampler
 
 
 def in_last_block(destination):

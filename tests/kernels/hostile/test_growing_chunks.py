@@ -7,8 +7,8 @@ import torch
 from harness.memcheck import around_launches
 
 from glm5_sm120_patch import kernels
-from glm5_sm120_patch.kernels import arguments, formats
-from glm5_sm120_patch.kernels.samples import Sampler
+from glm5_sm120_patch.kernels.common import arguments, formats
+from glm5_sm120_patch.verify.samples import Sampler
 
 PROMPT = 231_000
 BUDGET = 512 << 20  # vLLM splits a step's rows so that their logits stay within this, by default

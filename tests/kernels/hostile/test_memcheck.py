@@ -4,10 +4,10 @@ import pytest
 import torch
 import triton
 import triton.language as tl
+from harness.kernel_checks import interpreter_only
 from harness.memcheck import StrayAccess, checked_addresses, guard_regions, memcheck
-from hostile.tools import interpreter_only
 
-from glm5_sm120_patch.kernels import cases
+from glm5_sm120_patch.verify import cases
 
 ROWS, WIDTH, STRIDE = 2, 4, 8
 # In elements from the tensor's start. The third is inside its storage, but between its rows.

@@ -4,12 +4,13 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from harness.kernel_checks import assert_matches_twin, effects_of, same_bytes
 from harness.memcheck import SANITIZED, memcheck, poison
-from hostile.tools import assert_matches_twin, effects_of, same_bytes
 
 from glm5_sm120_patch import kernels
-from glm5_sm120_patch.kernels.ampere import latents, queries, samples
-from glm5_sm120_patch.kernels.samples import SCALE, Sampler
+from glm5_sm120_patch.kernels.ampere import latents, queries
+from glm5_sm120_patch.verify.ampere import samples
+from glm5_sm120_patch.verify.samples import SCALE, Sampler
 
 REAL, CAPTURED = 6, 8
 # What the spare rows' integers hold. None leaves the last step's, whose blocks are since freed.
@@ -77,7 +78,7 @@ def test_attention(sampler, spare):
 @pytest.mark.parametrize("told", [REAL, CAPTURED], ids=["unpadded metadata", "padded metadata"])
 def test_attention_through_the_builders_first_metadata(sampler, told):
     """A graph keeps the tensors that it was captured with, whatever later builds return."""
-    from glm5_sm120_patch.backend.metadata import SparseMLAMetadataBuilder
+    from glm5_sm120_patch.backend.attention.metadata import SparseMLAMetadataBuilder
 
     config = SimpleNamespace(
         speculative_config=None,

@@ -2,11 +2,11 @@
 
 import pytest
 import torch
+from harness.kernel_checks import interpreter_only
 from harness.memcheck import checked_addresses, memcheck
-from hostile.tools import interpreter_only
 
 from glm5_sm120_patch import kernels
-from glm5_sm120_patch.kernels.samples import SCALE, Sampler
+from glm5_sm120_patch.verify.samples import SCALE, Sampler
 
 LIMITS = (1 << 15, 1 << 20)
 

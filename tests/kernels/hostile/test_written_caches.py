@@ -5,10 +5,12 @@ import torch
 from harness.memcheck import memcheck
 
 from glm5_sm120_patch import kernels
-from glm5_sm120_patch.kernels import accuracy, formats, reference
-from glm5_sm120_patch.kernels.ampere import latents, samples
+from glm5_sm120_patch.kernels.ampere import latents
 from glm5_sm120_patch.kernels.ampere.operands import Destination
-from glm5_sm120_patch.kernels.samples import Sampler
+from glm5_sm120_patch.kernels.common import formats
+from glm5_sm120_patch.verify import accuracy, reference
+from glm5_sm120_patch.verify.ampere import samples
+from glm5_sm120_patch.verify.samples import Sampler
 
 E4M3_ROUNDING = 2e-3  # as a dissimilarity: about three times what rounding alone gives
 

@@ -13,7 +13,7 @@ import sys
 from pathlib import Path
 
 DEVICE, TOKENS, REPORT = sys.argv[1], int(sys.argv[2]), Path(sys.argv[3])
-sys.path.insert(0, str(Path(__file__).parents[1]))
+sys.path.insert(0, str(Path(__file__).parents[2]))
 if DEVICE == "cpu":
     from harness import cpu
 
@@ -25,12 +25,14 @@ del sys.path[0]  # the other folders in tests/ would hide packages such as `kern
 import flash_calls  # noqa: E402
 import torch  # noqa: E402
 
-from glm5_sm120_patch import ampere, host, ledger, plan  # noqa: E402
-from glm5_sm120_patch.errors import Refusal  # noqa: E402
-from glm5_sm120_patch.kernels import formats  # noqa: E402
-from glm5_sm120_patch.kernels.ampere import effects, samples  # noqa: E402
-from glm5_sm120_patch.kernels.samples import Sampler  # noqa: E402
+from glm5_sm120_patch.core import host  # noqa: E402
+from glm5_sm120_patch.core.errors import Refusal  # noqa: E402
+from glm5_sm120_patch.kernels.common import formats  # noqa: E402
+from glm5_sm120_patch.patches.ampere import _shared as ampere  # noqa: E402
 from glm5_sm120_patch.planning import flash  # noqa: E402
+from glm5_sm120_patch.shim import ledger, plan  # noqa: E402
+from glm5_sm120_patch.verify.ampere import effects, samples  # noqa: E402
+from glm5_sm120_patch.verify.samples import Sampler  # noqa: E402
 
 # By kind of indexer: interleaved RoPE, heads and the query latent's width.
 LAYERS = {"glm": (True, 64, 2048), "deepseek": (False, 16, 1536), "sharing": (None, 8, 2048)}

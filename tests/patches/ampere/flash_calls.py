@@ -4,11 +4,11 @@ import importlib
 
 import torch
 
-from glm5_sm120_patch.kernels import formats
-from glm5_sm120_patch.kernels.ampere import effects, samples
-from glm5_sm120_patch.kernels.ampere.samples import POOL
-from glm5_sm120_patch.kernels.samples import Sampler
+from glm5_sm120_patch.kernels.common import formats
 from glm5_sm120_patch.planning import flash
+from glm5_sm120_patch.verify.ampere import effects, samples
+from glm5_sm120_patch.verify.ampere.samples import POOL
+from glm5_sm120_patch.verify.samples import Sampler
 
 DIM = formats.INDEXER_DIM
 

@@ -51,7 +51,7 @@ def compile_linear_attention(sm, limit):
     from triton.runtime.autotuner import Autotuner
     from vllm.models.glm5next.nvidia.ops.third_party import kda
 
-    from glm5_sm120_patch.cli import compile_only
+    from glm5_sm120_patch.cli.check import compile_only
 
     def first_that_fits(tuner, *args, **kwargs):
         """As the autotuner, which passes over a configuration that is too large."""
@@ -91,7 +91,7 @@ def main(sm):
     import torch
     from harness.cpu import compiled_ops, cuda_runtime
 
-    from glm5_sm120_patch.kernels.card import card_for
+    from glm5_sm120_patch.kernels.common.card import card_for
 
     cuda_runtime.install()
     compiled_ops.install()

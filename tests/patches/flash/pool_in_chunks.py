@@ -30,7 +30,7 @@ def main():
     cpu.boot(120)
     from vllm.models.glm5next.nvidia import sparse_indexer
 
-    from glm5_sm120_patch import plan
+    from glm5_sm120_patch.shim import plan
 
     whole, wrong = pooled(sparse_indexer, TOKENS), {}
     for name, running in {"stock": None, "ours": plan.Plan(sm=120)}.items():

@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 from harness import loopback
 
-from glm5_sm120_patch.host import TARGET_SMS
-from glm5_sm120_patch.kernels.card import Card
+from glm5_sm120_patch.core.host import TARGET_SMS
+from glm5_sm120_patch.kernels.common.card import Card
 
 pytestmark = pytest.mark.slow
 
@@ -18,9 +18,9 @@ pytestmark = pytest.mark.slow
 def run(module, *arguments, folder):
     inherited = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     done = subprocess.run(
-        [sys.executable, "-m", f"flash.{module}", *arguments],
+        [sys.executable, "-m", f"patches.flash.{module}", *arguments],
         cwd=folder,
-        env=inherited | loopback.ENVIRONMENT | {"PYTHONPATH": str(Path(__file__).parents[1])},
+        env=inherited | loopback.ENVIRONMENT | {"PYTHONPATH": str(Path(__file__).parents[2])},
         stdout=subprocess.PIPE,
         check=True,
     )

@@ -8,7 +8,7 @@ import time
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from glm5_sm120_patch.cli.recall.endpoint import Broken, Declined, Endpoint
+from glm5_sm120_patch.cli.check.recall.endpoint import Broken, Declined, Endpoint
 
 LISTING_SECONDS = 30
 # A server is silent while a prompt queues and is prefilled. These allow for a slow, busy one.

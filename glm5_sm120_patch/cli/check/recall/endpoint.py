@@ -10,7 +10,7 @@ import ssl
 from collections.abc import Iterator
 from urllib.parse import urlsplit
 
-from glm5_sm120_patch.errors import Refusal
+from glm5_sm120_patch.core.errors import Refusal
 
 # The name that `vllm serve` reads. OPENAI_API_KEY often holds a key that is meant for others.
 KEY_VARIABLE = "VLLM_API_KEY"

@@ -6,9 +6,9 @@ import time
 from dataclasses import dataclass, field
 
 from glm5_sm120_patch.cli import console
-from glm5_sm120_patch.cli.recall import chat, haystack
-from glm5_sm120_patch.cli.recall.endpoint import Broken, Declined, Endpoint
-from glm5_sm120_patch.errors import Refusal
+from glm5_sm120_patch.cli.check.recall import chat, haystack
+from glm5_sm120_patch.cli.check.recall.endpoint import Broken, Declined, Endpoint
+from glm5_sm120_patch.core.errors import Refusal
 
 TOP_K = 2048  # up to here attention takes every token, whatever the indexer says
 CONTROL_TOKENS = 500

@@ -6,10 +6,10 @@ from dataclasses import asdict
 from typing import Any
 
 from glm5_sm120_patch.cli import console
-from glm5_sm120_patch.cli.recall import chat, haystack, trials
-from glm5_sm120_patch.cli.recall.endpoint import Endpoint
-from glm5_sm120_patch.cli.recall.trials import FAILED, HIT, MISS, TOP_K, UNKNOWN, Trial
-from glm5_sm120_patch.errors import Refusal
+from glm5_sm120_patch.cli.check.recall import chat, haystack, trials
+from glm5_sm120_patch.cli.check.recall.endpoint import Endpoint
+from glm5_sm120_patch.cli.check.recall.trials import FAILED, HIT, MISS, TOP_K, UNKNOWN, Trial
+from glm5_sm120_patch.core.errors import Refusal
 
 _NEXT = "Run `glm5-sm120-patch check` and `doctor` on the server's machine"
 

@@ -1,11 +1,11 @@
-"""What the hostile tests share."""
+"""Assertions that the kernels' tests share."""
 
 import pytest
 import torch
-from harness.memcheck import INTERPRETED
 
-from glm5_sm120_patch.kernels import accuracy, reference
-from glm5_sm120_patch.kernels.ampere import effects
+from glm5_sm120_patch.verify import accuracy, reference
+from glm5_sm120_patch.verify.ampere import effects
+from harness.memcheck import INTERPRETED
 
 interpreter_only = pytest.mark.skipif(not INTERPRETED, reason="needs Triton's interpreter")
 either_cache = pytest.mark.parametrize("cache_dtype", [torch.bfloat16, torch.uint8], ids=str)

@@ -1,0 +1,1 @@
+"""The sparse MLA backend that vLLM selects."""

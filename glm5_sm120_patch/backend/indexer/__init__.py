@@ -1,0 +1,1 @@
+"""The indexer's work inside a worker."""

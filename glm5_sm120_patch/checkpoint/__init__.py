@@ -1,0 +1,1 @@
+"""What a model's files hold. Nothing here needs torch or vLLM."""

@@ -1,0 +1,7 @@
+"""How GGUF files are named. This needs no gguf library, which only they require."""
+
+import re
+
+PLUGIN_RELEASE = "vllm-gguf-plugin==0.0.5"
+INSTALL = f"Run `pip install --no-deps gguf {PLUGIN_RELEASE}`."
+SHARD_NAME = re.compile(r".*-(?P<number>\d{5})-of-(?P<count>\d{5})\.gguf", re.IGNORECASE)

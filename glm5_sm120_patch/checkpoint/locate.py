@@ -1,0 +1,33 @@
+"""Finds a model's files from the name that a user gave."""
+
+from __future__ import annotations
+
+import os
+import re
+from pathlib import Path
+
+from glm5_sm120_patch.checkpoint.files import CONFIG, Files, Folder
+from glm5_sm120_patch.core.errors import Refusal
+
+_HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+
+
+def locate(model: str) -> tuple[Files, str]:
+    """The files, and the name of the config among them."""
+    path = Path(os.path.expanduser(model))
+    try:
+        if model and path.is_dir():
+            return Folder(path), CONFIG
+        if path.is_file():
+            # vLLM would not pair a config of another name with the weights beside it.
+            return Folder(path.parent, None if path.name == CONFIG else path.name), path.name
+    except OSError as error:
+        raise Refusal(f"cannot read {path}: {error.strerror}. Check its access.") from error
+    if not _HUB_NAME.fullmatch(model) or path.suffix.lower() in (".json", ".gguf"):
+        raise Refusal(
+            f"{model!r} is no file or folder. Give a model's folder, its config.json, "
+            "a GGUF file, or a hub name of the form owner/model."
+        )
+    from glm5_sm120_patch.checkpoint import hub
+
+    return hub.open_repository(model), CONFIG

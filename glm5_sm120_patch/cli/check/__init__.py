@@ -1,0 +1,1 @@
+"""`check`: are the kernels, or a running server, right?"""

@@ -1,0 +1,1 @@
+"""Errors, settings and facts about the host. Every process may load these, so none needs torch."""

@@ -1,0 +1,1 @@
+"""Sparse MLA attention over the keys that the indexer selected."""

@@ -1,0 +1,1 @@
+"""The global top-k under decode context parallelism."""

@@ -1,0 +1,1 @@
+"""The indexer's logits, for prefill and for decode."""

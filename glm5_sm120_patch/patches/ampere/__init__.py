@@ -1,0 +1,1 @@
+"""Patches for cards on which Triton has no fp8 type."""

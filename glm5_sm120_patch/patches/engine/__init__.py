@@ -1,0 +1,1 @@
+"""Patches that plan an engine, select our backend and guard its start-up."""

@@ -1,0 +1,1 @@
+"""Patches for GLM-5.3-Flash."""

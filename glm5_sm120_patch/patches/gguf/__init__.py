@@ -1,0 +1,1 @@
+"""Patches that serve a GGUF file."""

@@ -1,0 +1,1 @@
+"""Patches that put the indexer on our kernels."""

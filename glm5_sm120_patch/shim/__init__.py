@@ -1,0 +1,1 @@
+"""What a patch and a plan are, and the ledger of what was hooked."""
