@@ -1,11 +1,21 @@
-"""The three kernels. They need torch and Triton, and no vLLM.
+"""The public kernels. They need torch and Triton, and no vLLM.
 
-None synchronises with the host, so all can be captured in a CUDA graph, and each is bitwise
-repeatable. Under TRITON_INTERPRET=1 they take CPU tensors.
+None but `gguf_weight` synchronises with the host, so they can be captured in a CUDA graph, and
+each is bitwise repeatable. Under TRITON_INTERPRET=1 they take CPU tensors.
 """
 
 from glm5_sm120_patch.kernels.attention.kernel import sparse_mla
+from glm5_sm120_patch.kernels.ggml.experts import gguf_experts
+from glm5_sm120_patch.kernels.ggml.linear import gguf_linear
+from glm5_sm120_patch.kernels.ggml.weight import gguf_weight
 from glm5_sm120_patch.kernels.indexer.paged_logits import paged_indexer_logits
 from glm5_sm120_patch.kernels.indexer.prefill_logits import indexer_logits
 
-__all__ = ["indexer_logits", "paged_indexer_logits", "sparse_mla"]
+__all__ = [
+    "gguf_experts",
+    "gguf_linear",
+    "gguf_weight",
+    "indexer_logits",
+    "paged_indexer_logits",
+    "sparse_mla",
+]

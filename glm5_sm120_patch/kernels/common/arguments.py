@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -33,15 +33,19 @@ def expect(
         raise ValueError(f"{name} must be a tensor, not {type(tensor).__name__}")
     if tensor.dtype not in dtypes:
         raise ValueError(f"{name} must be {' or '.join(map(str, dtypes))}, not {tensor.dtype}")
-    if tensor.ndim != len(shape) or any(
-        size != wanted and not isinstance(wanted, str)
-        for size, wanted in zip(tensor.shape, shape, strict=True)
-    ):
-        raise ValueError(
-            f"{name} must have shape [{', '.join(map(str, shape))}], not {list(tensor.shape)}"
-        )
+    expect_shape(name, tensor.shape, shape)
     if tensor.stride(-1) != 1 and tensor.shape[-1] > 1 and tensor.numel():
         raise ValueError(f"{name}'s last dimension must have stride 1, not {tensor.stride(-1)}")
+
+
+def expect_shape(name: str, found: Sequence[int], shape: Sequence[int | str]) -> None:
+    if len(found) != len(shape) or any(
+        size != wanted and not isinstance(wanted, str)
+        for size, wanted in zip(found, shape, strict=True)
+    ):
+        raise ValueError(
+            f"{name} must have shape [{', '.join(map(str, shape))}], not {list(found)}"
+        )
 
 
 def expect_word_aligned(name: str, tensor: torch.Tensor) -> None:

@@ -1,0 +1,78 @@
+"""A layer of routed experts whose weights are quantised."""
+
+from __future__ import annotations
+
+import torch
+
+from glm5_sm120_patch.kernels.common.arguments import expect, launching_on
+from glm5_sm120_patch.kernels.ggml import routing, sorted_experts, tiling, unsorted_experts
+from glm5_sm120_patch.kernels.ggml.activations import DTYPES, aligned
+from glm5_sm120_patch.kernels.ggml.weight import Weight, expect_weight
+
+_MOST_SCRATCH_BYTES = 1 << 29
+_MOST_ROUTES = 1 << 16  # every expert's program reads them all, to sort them
+
+
+def gguf_experts(
+    x: torch.Tensor,
+    gate: Weight,
+    up: Weight,
+    down: Weight,
+    topk_weights: torch.Tensor,
+    topk_ids: torch.Tensor,
+) -> torch.Tensor:
+    """The sum over each token's routes of `weight * down(silu(gate(x)) * up(x))`.
+
+    `x` is bf16 or fp16 `[tokens, hidden]`, `topk_weights` fp32 `[tokens, k]` and `topk_ids` int32
+    `[tokens, k]`. A route whose id names no expert, such as -1, adds nothing.
+    """
+    expect_weight("gate", gate, "experts", "width", "hidden")
+    experts, width, hidden = gate.shape
+    expect_weight("up", up, experts, width, hidden)
+    expect_weight("down", down, experts, hidden, width)
+    expect("x", x, DTYPES, "tokens", hidden)
+    expect("topk_ids", topk_ids, torch.int32, len(x), "k")
+    expect("topk_weights", topk_weights, torch.float32, *topk_ids.shape)
+    top_k, weights = topk_ids.shape[1], {"gate": gate.data, "up": up.data, "down": down.data}
+    with launching_on(x=x, **weights, topk_weights=topk_weights, topk_ids=topk_ids):
+        if not topk_ids.numel() or not experts:
+            return x.new_zeros(x.shape)
+        out, step = x.new_empty(x.shape), _tokens_at_once(top_k, gate)
+        for first in range(0, len(x), step):
+            part = slice(first, first + step)
+            routes = topk_weights[part].contiguous(), topk_ids[part].contiguous()
+            is_few = routes[1].numel() <= tiling.MOST_UNSORTED_ROUTES
+            run = unsorted_experts.run if is_few else sorted_experts.run
+            run(aligned(x[part]), gate, up, down, *routes, out[part])
+    return out
+
+
+def _route_bytes(gate: Weight) -> int:
+    """A route's activation, its result and its place in the order."""
+    _, width, hidden = gate.shape
+    return 2 * (width + hidden) + 4
+
+
+def _tokens_at_once(top_k: int, gate: Weight) -> int:
+    return max(min(_MOST_SCRATCH_BYTES // _route_bytes(gate), _MOST_ROUTES) // top_k, 1)
+
+
+def scratch_bytes(tokens: int, top_k: int, gate: Weight) -> int:
+    """The most that a call with up to this many tokens takes beside its result."""
+    routes = min(tokens, _tokens_at_once(top_k, gate)) * top_k
+    return routes * _route_bytes(gate) + 12 * routing.most_tiles(routes, gate.shape[0], 16)
+
+
+def warm_up(
+    gate: Weight, up: Weight, down: Weight, dtype: torch.dtype, top_k: int, most_tokens: int
+) -> None:
+    """Launch each variant that up to this many tokens can need. No route is live."""
+    experts, width, hidden = gate.shape
+    fewest = {
+        tokens * top_k > tiling.MOST_UNSORTED_ROUTES
+        and tiling.expert_tiles(tokens * top_k, experts, hidden, width): tokens
+        for tokens in range(min(most_tokens, _tokens_at_once(top_k, gate)), 0, -1)
+    }
+    for tokens in fewest.values():
+        ids = gate.data.new_full((tokens, top_k), -1, dtype=torch.int32)
+        gguf_experts(ids.new_zeros(tokens, hidden, dtype=dtype), gate, up, down, ids.float(), ids)

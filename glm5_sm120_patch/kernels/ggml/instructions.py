@@ -1,0 +1,104 @@
+"""Single PTX instructions that Triton has no word for, with equivalents for its interpreter.
+
+Triton gives a `tl.load` a layout of its own, and moves the result through shared memory to where
+it is needed. It takes inline assembly for an elementwise operation, so a load written that way
+lands in the registers of the thread that will hand its result to the tensor cores.
+"""
+
+import triton
+import triton.language as tl
+
+from glm5_sm120_patch.kernels.common import card
+
+_INTERPRETED = tl.constexpr(card.INTERPRETED)
+
+
+@triton.constexpr_function
+def _load_text(width, is_constant):
+    space = "ld.global.nc" if is_constant else "ld.global"
+    if width <= 4:
+        return f"{space}.u{8 * width} $0, [$1];"
+    words = width // 4
+    return f"{space}.v{words}.u32 {{{', '.join(f'${n}' for n in range(words))}}}, [${words}];"
+
+
+@triton.jit
+def load(address, WIDTH: tl.constexpr, CONSTANT: tl.constexpr = True):
+    """Read WIDTH aligned bytes at each `[n, 1]` address, as uint32 `[n, 1]`, `[n, 2]` or `[n, 4]`."""
+    if _INTERPRETED:
+        if WIDTH == 1:
+            words = tl.load(address.to(tl.pointer_type(tl.uint8))).to(tl.uint32)
+        elif WIDTH == 2:
+            words = tl.load(address.to(tl.pointer_type(tl.uint16))).to(tl.uint32)
+        else:
+            words = tl.load(address.to(tl.pointer_type(tl.uint32)) + tl.arange(0, WIDTH // 4))
+    else:
+        TEXT: tl.constexpr = _load_text(WIDTH, CONSTANT)
+        if WIDTH == 16:
+            a, b, c, d = tl.inline_asm_elementwise(
+                TEXT, "=r,=r,=r,=r,l", [address], (tl.uint32,) * 4, True, 1
+            )
+            words = tl.reshape(tl.join(tl.join(a, c), tl.join(b, d)), (address.shape[0], 4))
+        elif WIDTH == 8:
+            a, b = tl.inline_asm_elementwise(TEXT, "=r,=r,l", [address], (tl.uint32,) * 2, True, 1)
+            words = tl.reshape(tl.join(a, b), (address.shape[0], 2))
+        else:
+            words = tl.inline_asm_elementwise(TEXT, "=r,l", [address], tl.uint32, True, 1)
+    return words
+
+
+@triton.jit
+def permute(low, high, selectors):
+    """Byte `i` of the result is the one of 8 that nibble `i` of `selectors` names, from 0 to 7."""
+    if _INTERPRETED:
+        source = tl.cast(high, tl.uint64) << 32 | tl.cast(low, tl.uint64)
+        result = tl.zeros(selectors.shape, tl.uint64)
+        for i in tl.static_range(4):
+            result |= (source >> ((selectors >> 4 * i & 15) * 8) & 255) << 8 * i
+        return result.to(tl.uint32)
+    else:
+        operands = [tl.cast(low, tl.uint32), tl.cast(high, tl.uint32), selectors]
+        return tl.inline_asm_elementwise(
+            "prmt.b32 $0, $1, $2, $3;", "=r,r,r,r", operands, tl.uint32, True, 1
+        )
+
+
+@triton.jit
+def centred_bytes(words, OFFSET: tl.constexpr):
+    """Each word's four bytes less OFFSET, as fp32 along a new last dimension."""
+    place = tl.arange(0, 4).to(tl.uint32)
+    if _INTERPRETED:
+        return (tl.expand_dims(words, -1) >> 8 * place & 255).to(tl.float32) - OFFSET
+    else:
+        # As the lowest byte of 2^23 a number needs no conversion, which is a slow instruction.
+        bits = permute(tl.expand_dims(words, -1), 0x4B000000, (0x7540 + place)[None, None, :])
+        return bits.to(tl.float32, bitcast=True) - (8388608.0 + OFFSET)
+
+
+@triton.jit
+def after_earlier_kernels(pointer, EARLY: tl.constexpr):
+    """Wait for the kernel before, and return a pointer whose `load`s cannot move above the wait."""
+    if EARLY:
+        zero = tl.inline_asm_elementwise(
+            "griddepcontrol.wait; mov.u32 $0, 0;", "=r", [], tl.int32, False, 1
+        )
+        pointer += tl.multiple_of(zero, 16)
+    return pointer
+
+
+@triton.jit
+def widen(values):
+    """From 16 bits to fp32."""
+    if _INTERPRETED and values.dtype.is_bf16():  # it would mangle subnormals
+        bits = values.to(tl.uint16, bitcast=True).to(tl.uint32) << 16
+        return bits.to(tl.float32, bitcast=True)
+    else:
+        return values.to(tl.float32)
+
+
+@triton.jit
+def dot(a, b, total):
+    if _INTERPRETED:  # it has no bf16 arithmetic
+        return tl.dot(widen(a), widen(b), total)
+    else:
+        return tl.dot(a, b, total)

@@ -1,0 +1,134 @@
+"""The two main loops, which multiply activations with one weight or with gate and up together.
+
+Weights go from memory to registers to the tensor cores, and never through shared memory. In a
+product of 128 columns, a thread holds 4 neighbouring columns of every 16. The order of a sum is
+free, so both operands are permuted to make those 32 columns one group.
+"""
+
+import triton
+import triton.language as tl
+
+from glm5_sm120_patch.kernels.common.rounding import narrow
+from glm5_sm120_patch.kernels.ggml.decode import decode, read
+from glm5_sm120_patch.kernels.ggml.instructions import after_earlier_kernels, dot, load
+
+
+@triton.jit
+def _each(values, COUNT: tl.constexpr):
+    """Each value COUNT times in a row, as a column."""
+    flat = tl.reshape(values, (values.numel, 1))
+    return tl.reshape(tl.broadcast_to(flat, (values.numel, COUNT)), (values.numel * COUNT, 1))
+
+
+@triton.jit
+def _in_thread_order(values, ROWS: tl.constexpr):
+    by_thread = tl.permute(tl.reshape(values, (ROWS, 4, 8, 4)), (0, 2, 1, 3))
+    return tl.reshape(by_thread, (ROWS, 128))
+
+
+@triton.jit
+def _read_all(weights, groups, row, group, row_groups, FORMATS: tl.constexpr):
+    planes, group = (), tl.minimum(group, row_groups - 1)
+    for i in tl.static_range(len(FORMATS)):
+        planes += (read(weights[i], groups, row, group, row_groups, FORMATS[i]),)
+    return planes
+
+
+@triton.jit
+def _tile(data, planes, group, row_groups, DTYPE: tl.constexpr, FORMAT: tl.constexpr):
+    """`[rows, 128]` weights, with zeros past the end of a row."""
+    values = decode(data, planes, group, group < row_groups, FORMAT)
+    return _in_thread_order(narrow(values, DTYPE), group.shape[0] // 4)
+
+
+@triton.jit
+def sliced_product(
+    x,
+    x_offsets,  # [slices, tokens]: where each token's row starts
+    weights,  # a tuple of Weight.data
+    rows,  # [slices, rows]
+    first_steps,  # [slices]
+    groups,
+    row_groups,
+    STRIDE: tl.constexpr,  # a slice takes every STRIDE-th step
+    FORMATS: tl.constexpr,
+    UNROLL: tl.constexpr,
+    WAIT: tl.constexpr,  # for the kernel that writes x, once the first weights are on their way
+):
+    """For a few tokens: each warp works alone on a slice. Returns `[slices, rows, tokens]` each."""
+    SLICES: tl.constexpr = rows.shape[0]
+    ROWS: tl.constexpr = rows.shape[1]
+    TOKENS: tl.constexpr = x_offsets.shape[1]
+    DTYPE: tl.constexpr = x.dtype.element_ty
+    row = _each(rows, 4)
+    group = _each(first_steps * 4, ROWS * 4) + tl.arange(0, SLICES * ROWS * 4)[:, None] % 4
+    piece = tl.arange(0, SLICES * TOKENS * 16)[:, None] % 16  # of 8 columns
+    x_group = _each(first_steps * 4, TOKENS * 16) + piece // 4
+    x_offset = _each(x_offsets, 16) + piece % 4 * 8
+
+    totals, planes = (), ()
+    for _ in tl.static_range(len(FORMATS)):
+        totals += (tl.zeros((SLICES, ROWS, TOKENS), tl.float32),)
+    for u in tl.static_range(UNROLL):
+        planes += (_read_all(weights, groups, row, group + 4 * STRIDE * u, row_groups, FORMATS),)
+    x = after_earlier_kernels(x, WAIT)
+    for start in range(0, row_groups, 4 * STRIDE * UNROLL):
+        next_planes = ()
+        for u in tl.static_range(UNROLL):
+            ahead = group + start + 4 * STRIDE * (UNROLL + u)
+            next_planes += (_read_all(weights, groups, row, ahead, row_groups, FORMATS),)
+        for u in tl.static_range(UNROLL):
+            at = start + 4 * STRIDE * u
+            words = load(x + x_offset + tl.minimum(x_group + at, row_groups - 1) * 32, 16, False)
+            halves = tl.join(words.to(tl.uint16), (words >> 16).to(tl.uint16))
+            inputs = _in_thread_order(halves.to(DTYPE, bitcast=True), SLICES * TOKENS)
+            inputs = tl.permute(tl.reshape(inputs, (SLICES, TOKENS, 128)), (0, 2, 1))
+            sums = ()
+            for i in tl.static_range(len(FORMATS)):
+                tile = _tile(weights[i], planes[u][i], group + at, row_groups, DTYPE, FORMATS[i])
+                sums += (dot(tl.reshape(tile, (SLICES, ROWS, 128)), inputs, totals[i]),)
+            totals = sums
+        planes = next_planes
+    return totals
+
+
+@triton.jit
+def tiled_product(
+    x,
+    x_offsets,  # [tokens]
+    weights,
+    rows,  # [rows]
+    groups,
+    row_groups,
+    FORMATS: tl.constexpr,
+    FLIPPED: tl.constexpr,
+):
+    """For many tokens: the warps share them through shared memory. Returns `[tokens, rows]` each."""
+    ROWS: tl.constexpr = rows.shape[0]
+    TOKENS: tl.constexpr = x_offsets.shape[0]
+    row, group = _each(rows, 4), tl.arange(0, ROWS * 4)[:, None] % 4
+    columns = tl.arange(0, 128)[None, :]
+    totals = ()
+    for _ in tl.static_range(len(FORMATS)):
+        totals += (tl.zeros((ROWS, TOKENS) if FLIPPED else (TOKENS, ROWS), tl.float32),)
+    planes = _read_all(weights, groups, row, group, row_groups, FORMATS)
+    for at in range(0, row_groups, 4):
+        next_planes = _read_all(weights, groups, row, group + at + 4, row_groups, FORMATS)
+        column = at * 32 + columns
+        inputs = tl.load(x + x_offsets[:, None] + column, column < row_groups * 32, 0.0)
+        inputs = _in_thread_order(inputs, TOKENS)
+        sums = ()
+        for i in tl.static_range(len(FORMATS)):
+            tile = _tile(weights[i], planes[i], group + at, row_groups, inputs.dtype, FORMATS[i])
+            if FLIPPED:
+                sums += (dot(tile, tl.trans(inputs), totals[i]),)
+            else:
+                sums += (dot(inputs, tl.trans(tile), totals[i]),)
+        totals, planes = sums, next_planes
+    if FLIPPED:
+        sums = ()
+        for i in tl.static_range(len(FORMATS)):
+            sums += (tl.trans(totals[i]),)
+        return sums
+    else:
+        return totals

@@ -1,0 +1,207 @@
+"""Turns a file's blocks into planes, without changing a value. decode.py reads them back.
+
+Each function takes uint8 `[blocks, bytes]` and returns its type's planes in order, each with a row
+for every block. Fields are listed from a byte's lowest bits upwards.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from glm5_sm120_patch.core.ggml_types import GROUP
+
+
+def _fields(data: Tensor, bits: int, run: int = 1) -> Tensor:
+    """Split bytes into fields. Each `run` of bytes gives all its lowest fields, then the next."""
+    shifts = torch.arange(0, 8, bits, dtype=torch.uint8, device=data.device)
+    return (data.reshape(len(data), -1, 1, run) >> shifts[:, None] & (1 << bits) - 1).flatten(1)
+
+
+def _bytes(fields: Tensor, bits: int, run: int = 1) -> Tensor:
+    """The inverse of `_fields`. Higher bits of a field are dropped."""
+    parts = fields.reshape(len(fields), -1, 8 // bits, run) & (1 << bits) - 1
+    packed = parts[:, :, 0].clone()
+    for number in range(1, 8 // bits):
+        packed |= parts[:, :, number] << number * bits
+    return packed.flatten(1)
+
+
+def _code_planes(codes: Tensor, bits: int, high_bits: int = 0) -> list[Tensor]:
+    """Planes in which one shift and one mask of a word give four neighbouring codes."""
+    high = [_bytes(codes >> bits, high_bits, run=4)] if high_bits else []
+    return [_bytes(codes, bits, run=4), *high]
+
+
+def _pairs(first: Tensor, second: Tensor) -> Tensor:
+    return torch.stack([first, second], -1).flatten(1)
+
+
+def _numbers(data: Tensor, width: int) -> Tensor:
+    """Little-endian numbers of `width` bytes."""
+    shifts = torch.arange(0, 8 * width, 8, device=data.device)
+    return (data.reshape(len(data), -1, width).long() << shifts).sum(-1)
+
+
+def _digits(numbers: Tensor, bits: int, count: int) -> Tensor:
+    shifts = torch.arange(0, bits * count, bits, device=numbers.device)
+    return (numbers[..., None] >> shifts & (1 << bits) - 1).to(torch.uint8).flatten(1)
+
+
+def _q4(blocks: Tensor) -> list[Tensor]:
+    return [*_code_planes(_fields(blocks[:, -16:], 4, run=16), 4), blocks[:, :-16]]
+
+
+def _q5(blocks: Tensor) -> list[Tensor]:
+    codes = _fields(blocks[:, -16:], 4, run=16) | _fields(blocks[:, -20:-16], 1) << 4
+    return [*_code_planes(codes, 4, 1), blocks[:, :-20]]
+
+
+def _q8_0(blocks: Tensor) -> list[Tensor]:
+    words = (blocks[:, 2:] ^ 128).view(-1, 4, 2, 4)
+    return [words[:, :, 0], words[:, :, 1], blocks[:, :2]]
+
+
+def _q2_k(blocks: Tensor) -> list[Tensor]:
+    scales, codes, factors = blocks.split([16, 64, 4], 1)
+    return [*_code_planes(_fields(codes, 2, run=32), 2), scales, factors]
+
+
+def _q3_k(blocks: Tensor) -> list[Tensor]:
+    high, low, low_scales, high_scales, factor = blocks.split([32, 64, 8, 4, 2], 1)
+    codes = _fields(low, 2, run=32) | _fields(high, 1, run=32) << 2
+    scales = _fields(low_scales, 4, run=8) | _fields(high_scales, 2, run=4) << 4
+    return [*_code_planes(codes, 2, 1), scales + (128 - 32), factor]
+
+
+def _scales_and_minima(data: Tensor) -> Tensor:
+    """Sixteen 6-bit numbers in twelve bytes become a byte each."""
+    scales, minima, late = data.split(4, 1)
+    return _pairs(
+        torch.cat([scales & 63, late & 15 | scales >> 6 << 4], 1),
+        torch.cat([minima & 63, late >> 4 | minima >> 6 << 4], 1),
+    )
+
+
+def _q4_k(blocks: Tensor) -> list[Tensor]:
+    factors, scales, codes = blocks.split([4, 12, 128], 1)
+    return [*_code_planes(_fields(codes, 4, run=32), 4), _scales_and_minima(scales), factors]
+
+
+def _q5_k(blocks: Tensor) -> list[Tensor]:
+    factors, scales, high, low = blocks.split([4, 12, 32, 128], 1)
+    codes = _fields(low, 4, run=32) | _fields(high, 1, run=32) << 4
+    return [*_code_planes(codes, 4, 1), _scales_and_minima(scales), factors]
+
+
+def _q6_k(blocks: Tensor) -> list[Tensor]:
+    low, high, scales, factor = blocks.split([128, 64, 16, 2], 1)
+    codes = _fields(low, 4, run=64) | _fields(high, 2, run=32) << 4
+    return [*_code_planes(codes, 4, 2), scales ^ 128, factor]
+
+
+def _tq2_0(blocks: Tensor) -> list[Tensor]:
+    return [*_code_planes(_fields(blocks[:, :64], 2, run=32), 2), blocks[:, 64:]]
+
+
+def _tq1_0(blocks: Tensor) -> list[Tensor]:
+    """A group's first 20 trits become one 32-bit number, and its last 12 a 20-bit one."""
+    powers = 3 ** torch.arange(20, device=blocks.device)
+    # In a file, a byte is a fraction of 256 whose base-3 digits are the trits.
+    runs = zip(blocks[:, :52].split([32, 16, 4], 1), (5, 5, 4), strict=True)
+    fractions = [(run[:, None] * powers[:count, None] & 255).flatten(1) for run, count in runs]
+    trits = (torch.cat(fractions, 1) * 3 >> 8).view(len(blocks), -1, GROUP)
+    first, last = ((part * powers[: part.shape[-1]]).sum(-1) for part in trits.split(20, -1))
+    top = _bytes((last >> 16).to(torch.uint8), 4)
+    return [_digits(first, 8, 4), _digits(last, 8, 2), top, blocks[:, 52:]]
+
+
+def _table_codes(codes: Tensor) -> Tensor:
+    """Nibbles in the weights' order, as the byte-permute instruction takes them."""
+    return _bytes(_fields(codes, 4, run=16), 4)
+
+
+def _iq4_nl(blocks: Tensor) -> list[Tensor]:
+    return [_table_codes(blocks[:, -16:]), blocks[:, :-16]]
+
+
+def _iq4_xs(blocks: Tensor) -> list[Tensor]:
+    factor, high, low, codes = blocks.split([2, 2, 4, 128], 1)
+    return [_table_codes(codes), _fields(low, 4) | _fields(high, 2) << 4, factor]
+
+
+def _sign_plane(signs: Tensor) -> Tensor:
+    """From a byte for each 8 weights. Bit `4 * i + j` of a word is bit `i` of its byte `j`."""
+    return _bytes(_fields(signs, 1, run=4), 1)
+
+
+def _seven_signs_and_scale(data: Tensor) -> Tensor:
+    """The eighth sign is the others' parity, so the scale's bits take its place."""
+    words = _numbers(data, 4)
+    return _sign_plane(_digits(words, 7, 4) | _digits(words >> 28, 1, 4) << 7)
+
+
+def _iq2_xxs(blocks: Tensor) -> list[Tensor]:
+    indices, rest = blocks[:, 2:].reshape(len(blocks), -1, 2, 4).unbind(2)
+    return [indices, _seven_signs_and_scale(rest), blocks[:, :2]]
+
+
+def _iq2_xs(blocks: Tensor) -> list[Tensor]:
+    """The ninth bit of each index takes the eighth sign's place."""
+    factor, codes, scales = blocks.split([2, 64, 8], 1)
+    indices, rest = codes[:, 0::2], codes[:, 1::2]
+    return [indices, _sign_plane(rest >> 1 | rest << 7), scales, factor]
+
+
+def _iq2_s(blocks: Tensor) -> list[Tensor]:
+    factor, indices, signs, high, scales = blocks.split([2, 32, 32, 8, 8], 1)
+    return [indices, _sign_plane(signs), _pairs(high, scales), factor]
+
+
+def _iq3_xxs(blocks: Tensor) -> list[Tensor]:
+    factor, indices, rest = blocks.split([2, 64, 32], 1)
+    return [indices, _seven_signs_and_scale(rest), factor]
+
+
+def _iq3_s(blocks: Tensor) -> list[Tensor]:
+    factor, indices, high, signs, scales = blocks.split([2, 64, 8, 32, 4], 1)
+    return [indices, _sign_plane(signs), _pairs(high, _fields(scales, 4)), factor]
+
+
+def _iq1_s(blocks: Tensor) -> list[Tensor]:
+    factor, indices, rest = blocks.split([2, 32, 16], 1)
+    return [indices, rest, factor]
+
+
+def _iq1_m(blocks: Tensor) -> list[Tensor]:
+    """The superblock's factor is spread over the top nibbles of its scales."""
+    indices, rest, scales = blocks.split([32, 16, 8], 1)
+    return [indices, rest, _digits(_numbers(scales, 2), 6, 2), _bytes(scales[:, 1::2] >> 4, 4)]
+
+
+PLANES_OF: dict[str, Callable[[Tensor], list[Tensor]]] = {
+    "Q4_0": _q4,
+    "Q4_1": _q4,
+    "Q5_0": _q5,
+    "Q5_1": _q5,
+    "Q8_0": _q8_0,
+    "Q2_K": _q2_k,
+    "Q3_K": _q3_k,
+    "Q4_K": _q4_k,
+    "Q5_K": _q5_k,
+    "Q6_K": _q6_k,
+    "IQ1_S": _iq1_s,
+    "IQ1_M": _iq1_m,
+    "IQ2_XXS": _iq2_xxs,
+    "IQ2_XS": _iq2_xs,
+    "IQ2_S": _iq2_s,
+    "IQ3_XXS": _iq3_xxs,
+    "IQ3_S": _iq3_s,
+    "IQ4_NL": _iq4_nl,
+    "IQ4_XS": _iq4_xs,
+    "MXFP4": _iq4_nl,
+    "TQ1_0": _tq1_0,
+    "TQ2_0": _tq2_0,
+}

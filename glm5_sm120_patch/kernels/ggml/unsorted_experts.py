@@ -1,0 +1,155 @@
+"""Routed experts for a few tokens, in two launches. Each route reads its expert by itself."""
+
+import torch
+import triton
+import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents
+
+from glm5_sm120_patch.core.ggml_types import GROUP
+from glm5_sm120_patch.kernels.common.card import card_for
+from glm5_sm120_patch.kernels.common.rounding import narrow
+from glm5_sm120_patch.kernels.ggml import tiling
+from glm5_sm120_patch.kernels.ggml.instructions import after_earlier_kernels
+from glm5_sm120_patch.kernels.ggml.products import sliced_product
+from glm5_sm120_patch.kernels.ggml.weight import STEP, Weight
+
+_SIZES = ["top_k", "experts", "rows", "groups", "row_groups"]
+
+
+@triton.jit
+def _first_column(sums):
+    """The tensor cores take 8 tokens, so a route's one token stands in all 8 columns."""
+    return tl.sum(tl.where(tl.arange(0, 8)[None, :] == 0, sums, 0.0), 1)
+
+
+@triton.jit(do_not_specialize=[*_SIZES, "x_stride"], do_not_specialize_on_alignment=["ids"])
+def _gate_up_kernel(
+    x,
+    gate,
+    up,
+    ids,
+    out,
+    top_k,
+    experts,
+    rows,
+    groups,
+    row_groups,
+    x_stride,
+    FORMATS: tl.constexpr,
+    ROWS: tl.constexpr,
+    SLICES: tl.constexpr,
+    UNROLL: tl.constexpr,
+    EARLY: tl.constexpr,
+):
+    ids = after_earlier_kernels(ids, EARLY)
+    if EARLY:
+        gdc_launch_dependents()  # the next kernel can read its weights meanwhile
+    route, row = tl.program_id(1), tl.program_id(0) * ROWS + tl.arange(0, ROWS)
+    expert = tl.load(ids + route)
+    if (expert >= 0) & (expert < experts):
+        gates, ups = sliced_product(
+            x + (route // top_k).to(tl.int64) * x_stride,
+            tl.zeros((SLICES, 8), tl.int32),
+            (gate, up),
+            tl.broadcast_to(expert * rows + tl.minimum(row, rows - 1)[None, :], (SLICES, ROWS)),
+            tl.arange(0, SLICES),
+            groups,
+            row_groups,
+            SLICES,
+            FORMATS,
+            UNROLL,
+            EARLY,
+        )
+        gated, linear = _first_column(tl.sum(gates, 0)), _first_column(tl.sum(ups, 0))
+        result = narrow(gated * tl.sigmoid(gated) * linear, out.dtype.element_ty)
+        tl.store(out + route * rows + row, result, row < rows)
+
+
+@triton.jit(do_not_specialize=_SIZES, do_not_specialize_on_alignment=["ids", "route_weights"])
+def _down_kernel(
+    x,
+    down,
+    ids,
+    route_weights,
+    out,
+    top_k,
+    experts,
+    rows,
+    groups,
+    row_groups,
+    FORMAT: tl.constexpr,
+    ROWS: tl.constexpr,
+    SLICES: tl.constexpr,
+    SLICES_PER_ROUTE: tl.constexpr,
+    UNROLL: tl.constexpr,
+    EARLY: tl.constexpr,
+):
+    token, row = tl.program_id(1), tl.program_id(0) * ROWS + tl.arange(0, ROWS)
+    total = tl.zeros((SLICES, ROWS, 8), tl.float32)
+    for first in range(0, top_k, SLICES // SLICES_PER_ROUTE):
+        choice = first + tl.arange(0, SLICES) // SLICES_PER_ROUTE
+        route = token * top_k + tl.minimum(choice, top_k - 1)
+        expert = tl.load(ids + route)
+        is_live = (choice < top_k) & (expert >= 0) & (expert < experts)
+        if SLICES_PER_ROUTE == 1 or _is_expert(ids + token * top_k + first, experts):
+            (sums,) = sliced_product(
+                x,
+                tl.broadcast_to((route * row_groups * 32)[:, None], (SLICES, 8)),
+                (down,),
+                tl.where(is_live, expert, 0)[:, None] * rows + tl.minimum(row, rows - 1)[None, :],
+                tl.arange(0, SLICES) % SLICES_PER_ROUTE,
+                groups,
+                row_groups,
+                SLICES_PER_ROUTE,
+                (FORMAT,),
+                UNROLL,
+                EARLY,
+            )
+            sums *= tl.load(route_weights + route)[:, None, None]
+            total += tl.where(is_live[:, None, None], sums, 0.0)
+    out = after_earlier_kernels(out, EARLY)  # even if no route was live
+    result = narrow(_first_column(tl.sum(total, 0)), out.dtype.element_ty)
+    tl.store(out + token * rows + row, result, row < rows)
+
+
+@triton.jit
+def _is_expert(address, experts):
+    expert = tl.load(address)
+    return (expert >= 0) & (expert < experts)
+
+
+def run(
+    x: torch.Tensor,
+    gate: Weight,
+    up: Weight,
+    down: Weight,
+    topk_weights: torch.Tensor,
+    topk_ids: torch.Tensor,
+    out: torch.Tensor,
+) -> None:
+    (tokens, top_k), (experts, width, hidden) = topk_ids.shape, gate.shape
+    activated, early = x.new_empty(tokens * top_k, width), card_for(x.device).early_launch
+    slices = tiling.gate_up_slices(width, hidden)
+    _gate_up_kernel[triton.cdiv(width, slices.rows), tokens * top_k](
+        *(x, gate.data, up.data, topk_ids, activated),
+        *(top_k, experts, width, gate.groups, hidden // GROUP, x.stride(0)),
+        FORMATS=(gate.format, up.format),
+        ROWS=slices.rows,
+        SLICES=slices.warps,
+        UNROLL=slices.unroll,
+        num_warps=slices.warps,
+        **early,
+    )
+    slices = tiling.down_slices(hidden)
+    _down_kernel[triton.cdiv(hidden, slices.rows), tokens](
+        *(activated, down.data, topk_ids, topk_weights, out),
+        *(top_k, experts, hidden, down.groups, width // GROUP),
+        FORMAT=down.format,
+        ROWS=slices.rows,
+        SLICES=slices.warps,
+        # Wide experts are whole ones, under expert parallelism, where most routes are skipped.
+        SLICES_PER_ROUTE=slices.warps if width >= slices.warps * STEP else 1,
+        UNROLL=slices.unroll,
+        num_warps=slices.warps,
+        **early,
+    )
