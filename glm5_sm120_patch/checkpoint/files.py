@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 import codecs
-import contextlib
 import json
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
-from glm5_sm120_patch.checkpoint.gguf.names import SHARD_NAME
-from glm5_sm120_patch.core.errors import Refusal, some_of
+from glm5_sm120_patch.core.errors import Refusal
 
 CONFIG = "config.json"
 LFS_POINTER = b"version https://git-lfs"
@@ -31,10 +29,18 @@ class Files(Protocol):
 class Folder:
     is_remote = False
 
-    def __init__(self, path: Path, only: str | None = None) -> None:
+    def __init__(self, path: Path, only: Iterable[str] | None = None) -> None:
+        """Holds the files at the top of `path`, or else those of `only` that exist."""
         self.location = str(path)
-        found = [path / only] if only else sorted(path.iterdir())
-        self.sizes = {file.name: file.stat().st_size for file in found if file.is_file()}
+        try:
+            found = {
+                name: path / name for name in sorted(os.listdir(path) if only is None else only)
+            }
+            self.sizes = {
+                name: file.stat().st_size for name, file in found.items() if file.is_file()
+            }
+        except OSError as error:
+            raise Refusal(f"cannot read {path}: {error.strerror}. Check its access.") from error
 
     def read(self, name: str, spans: Sequence[tuple[int, int]]) -> list[bytes]:
         path = Path(self.location, name)
@@ -43,29 +49,6 @@ class Folder:
                 return [os.pread(file.fileno(), end - start, start) for start, end in spans]
         except OSError as error:
             raise Refusal(f"cannot read {path}: {error.strerror}. Check its access.") from error
-
-
-def gguf_path(model: str) -> Path | None:
-    """As vLLM's plugin does, go by the file's name or else by its first bytes."""
-    path = Path(os.path.expanduser(model))
-    with contextlib.suppress(OSError):
-        if path.is_file():
-            with path.open("rb") as file:
-                return path if path.suffix.lower() == ".gguf" or file.read(4) == b"GGUF" else None
-    return None
-
-
-def ask_for_one_gguf(files: Files) -> None:
-    """A folder or a repository often holds several quantisations."""
-    names = {name: SHARD_NAME.fullmatch(name) for name in files.sizes}
-    found = [name for name in names if name.lower().endswith(".gguf")]
-    if found:
-        first = [n for n in found if not (shard := names[n]) or int(shard["number"]) == 1]
-        fix = "Download one, and give" if files.is_remote else "Give"
-        raise Refusal(
-            f"{files.location} holds GGUF files: {some_of(first or found)}. "
-            f"{fix} the path of the file, or of its first shard."
-        )
 
 
 def has_weights(files: Files) -> bool:

@@ -1,18 +1,21 @@
-"""Reads byte ranges of a model on the Hugging Face hub, and downloads no file."""
+"""A model on the Hugging Face hub: byte ranges of its files, its cached copy, and downloads."""
 
 from __future__ import annotations
 
+import glob
 import threading
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
-from glm5_sm120_patch.checkpoint.files import CONFIG, Files, Folder
+from glm5_sm120_patch.checkpoint.files import Files, Folder
 from glm5_sm120_patch.core.errors import Refusal, summarise
 
 try:
     import huggingface_hub
     import requests
     from huggingface_hub import constants, errors
+    from huggingface_hub.file_download import repo_folder_name
     from huggingface_hub.hf_api import RepoFile
     from huggingface_hub.utils import build_hf_headers
     from urllib3.util import Retry
@@ -26,12 +29,27 @@ _TIMEOUT_SECONDS = 30
 _RETRY = Retry(total=2, backoff_factor=0.5, status_forcelist=(429, 500, 502, 503, 504))
 
 
-def open_repository(name: str) -> Files:
+class Access(NamedTuple):
+    """vLLM's --revision, --download-dir and --hf-token."""
+
+    revision: str | None = None
+    cache_dir: str | None = None
+    token: str | bool | None = None
+
+
+def open_repository(name: str, access: Access | None = None) -> Files:
+    """The repository's files. In offline mode, those that are cached."""
+    access = access or Access()
     if constants.HF_HUB_OFFLINE:
-        return _from_cache(name)
+        if files := cached(name, access):
+            return files
+        raise Refusal(
+            f"{name} is no folder and is not in the hub's cache. Unset HF_HUB_OFFLINE, "
+            "or give the model's folder."
+        )
     try:
-        api = huggingface_hub.HfApi()
-        commit = api.model_info(name, timeout=_TIMEOUT_SECONDS).sha
+        api = huggingface_hub.HfApi(token=access.token)
+        commit = api.model_info(name, revision=access.revision, timeout=_TIMEOUT_SECONDS).sha
         # Some mirrors leave the sizes out of model_info.
         tree = api.list_repo_tree(name, revision=commit, recursive=True)
         sizes = {entry.path: entry.size for entry in tree if isinstance(entry, RepoFile)}
@@ -39,25 +57,50 @@ def open_repository(name: str) -> Files:
         raise _denied(name, error.response.status_code) from error
     except Exception as error:  # each version of huggingface_hub has another HTTP client
         raise _unreachable(name, error) from error
-    return _Repository(name, commit, sizes)
+    return _Repository(name, commit, sizes, access.token)
 
 
-def _from_cache(name: str) -> Files:
-    config = huggingface_hub.try_to_load_from_cache(name, CONFIG)
-    if not isinstance(config, str):
-        raise Refusal(
-            f"{name} is no folder and is not in the hub's cache. Unset HF_HUB_OFFLINE, "
-            "or give the model's folder."
+def cached(name: str, access: Access) -> Files | None:
+    """The files of this revision that huggingface_hub's cache holds, if any."""
+    cache = Path(access.cache_dir or constants.HF_HUB_CACHE).expanduser()
+    root = cache / repo_folder_name(repo_id=name, repo_type="model")
+    revision = access.revision or constants.DEFAULT_REVISION
+    reference = root / "refs" / revision
+    commit = reference.read_text().strip() if reference.is_file() else revision
+    snapshot = root / "snapshots" / commit
+    files = Folder(snapshot, (str(path.relative_to(snapshot)) for path in snapshot.rglob("*")))
+    return files if files.sizes else None
+
+
+def download(name: str, wanted: Sequence[str], access: Access) -> Path:
+    """Fetches these files into huggingface_hub's cache, and returns the folder that holds them."""
+    patterns = [glob.escape(each) for each in wanted]
+    try:
+        folder = huggingface_hub.snapshot_download(
+            name,
+            allow_patterns=patterns,
+            revision=access.revision,
+            cache_dir=access.cache_dir,
+            token=access.token,
         )
-    return Folder(Path(config).parent)
+    except errors.HfHubHTTPError as error:
+        raise _denied(name, error.response.status_code) from error
+    except Exception as error:  # as above, or else the disk's
+        raise Refusal(
+            f"cannot download {name} ({summarise(error)}). Check the network, and the free space "
+            f"in {access.cache_dir or constants.HF_HUB_CACHE}. Then run this again."
+        ) from error
+    return Path(folder)
 
 
 class _Repository:
     is_remote = True
 
-    def __init__(self, name: str, commit: str | None, sizes: dict[str, int]) -> None:
+    def __init__(
+        self, name: str, commit: str | None, sizes: dict[str, int], token: str | bool | None
+    ) -> None:
         self.location, self.sizes, self._commit = name, sizes, commit
-        self._headers = {**build_hf_headers(), "Accept-Encoding": "identity"}
+        self._headers = {**build_hf_headers(token=token), "Accept-Encoding": "identity"}
         self._thread = threading.local()
 
     def read(self, name: str, spans: Sequence[tuple[int, int]]) -> list[bytes]:
@@ -73,12 +116,19 @@ class _Repository:
         with self._session().get(url, headers=headers, stream=True, timeout=_TIMEOUT_SECONDS) as r:
             if not r.ok:
                 raise _denied(f"{self.location}/{name}", r.status_code)
-            if r.status_code != 206 and end - start < self.sizes[name]:
+            if r.status_code == 206:
+                return r.content
+            if start:
                 raise Refusal(
                     f"the hub does not serve parts of {name}. Download the model and give its "
                     "folder, or give its config.json alone."
                 )
-            return r.content
+            content = bytearray()
+            for piece in r.iter_content(1 << 16):
+                content += piece
+                if len(content) >= end:
+                    break
+            return bytes(content[:end])
 
     def _session(self) -> requests.Session:
         if not hasattr(self._thread, "session"):

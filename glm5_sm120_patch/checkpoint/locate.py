@@ -9,7 +9,7 @@ from pathlib import Path
 from glm5_sm120_patch.checkpoint.files import CONFIG, Files, Folder
 from glm5_sm120_patch.core.errors import Refusal
 
-_HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
 
 def locate(model: str) -> tuple[Files, str]:
@@ -20,13 +20,13 @@ def locate(model: str) -> tuple[Files, str]:
             return Folder(path), CONFIG
         if path.is_file():
             # vLLM would not pair a config of another name with the weights beside it.
-            return Folder(path.parent, None if path.name == CONFIG else path.name), path.name
+            return Folder(path.parent, None if path.name == CONFIG else [path.name]), path.name
     except OSError as error:
         raise Refusal(f"cannot read {path}: {error.strerror}. Check its access.") from error
-    if not _HUB_NAME.fullmatch(model) or path.suffix.lower() in (".json", ".gguf"):
+    if not HUB_NAME.fullmatch(model) or path.suffix.lower() in (".json", ".gguf"):
         raise Refusal(
             f"{model!r} is no file or folder. Give a model's folder, its config.json, "
-            "a GGUF file, or a hub name of the form owner/model."
+            "a GGUF file, or a hub name of the form owner/model or owner/model:QUANT."
         )
     from glm5_sm120_patch.checkpoint import hub
 

@@ -1,19 +1,16 @@
-import contextlib
-import http.server
 import json
 import os
 import re
 import shutil
 import subprocess
 import sys
-import threading
 from dataclasses import replace
 from pathlib import Path
 
 import pytest
 import torch
 import wrapt
-from harness import releases
+from harness import mock_hub, releases
 from harness.models import checkpoint
 from harness.models.spec import ModelSpec
 from safetensors.torch import load_file, save_file
@@ -359,53 +356,10 @@ def test_cards_come_from_nvidia_smi(doctor, config, tmp_path, monkeypatch):
     assert (report["sm"], report["fit"]["longest_context"]) == (121, None)
 
 
-class Hub(http.server.BaseHTTPRequestHandler):
-    """Serves one folder as the model owner/model."""
-
-    def do_GET(self):
-        folder, status = self.server.folder, 200
-        if self.path.partition("?")[0] == "/api/models/owner/model":
-            body = json.dumps({"id": "owner/model", "sha": "c0ffee"}).encode()
-        elif self.path.startswith("/api/models/owner/model/tree/c0ffee"):
-            files = [{"path": file.name, "size": file.stat().st_size} for file in folder.iterdir()]
-            body = json.dumps([{"type": "file", "oid": "0", **file} for file in files]).encode()
-        elif self.path.startswith("/owner/model/resolve/c0ffee/"):
-            body = (folder / self.path.rpartition("/")[2]).read_bytes()
-            if self.server.serves_ranges:
-                first, last = map(int, re.findall(r"\d+", self.headers["Range"]))
-                body, status = body[first : last + 1], 206
-                self.server.sent.append(len(body))
-        else:
-            body, status = b"{}", 404
-        self.send_response(status)
-        self.send_header("Content-Length", str(len(body)))
-        self.end_headers()
-        with contextlib.suppress(ConnectionError):  # doctor hangs up on a whole file
-            self.wfile.write(body)
-
-    def log_message(self, *arguments):
-        pass
-
-
 @pytest.fixture
 def hub(model, monkeypatch, tmp_path):
-    from huggingface_hub import constants
-
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        server.folder, server.serves_ranges, server.sent = model(add=UNEQUAL), True, []
-        endpoint = f"http://127.0.0.1:{server.server_port}"
-        # huggingface_hub reads HF_ENDPOINT and the others once, as it is imported.
-        template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, endpoint)
-        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
-        monkeypatch.setattr(constants, "ENDPOINT", endpoint)
-        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-        monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
-        monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
-        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
-        monkeypatch.setenv("no_proxy", "127.0.0.1")
-        threading.Thread(target=server.serve_forever, args=[0.01]).start()
+    with mock_hub.serving(model(add=UNEQUAL), tmp_path / "cache", monkeypatch) as server:
         yield server
-        server.shutdown()
 
 
 def test_a_hub_model_gets_its_folders_report_from_a_few_reads(doctor, hub):

@@ -1,48 +1,31 @@
 """doctor on a GGUF file."""
 
-import importlib.util
 import json
 import re
 import subprocess
 import sys
-from types import SimpleNamespace
 
 import pytest
-from harness import loopback
-from harness.gguf_models import convert, installs
-from harness.gguf_models.spec import GgufSpec
+from harness import loopback, mock_hub
+from harness.gguf_models import full_size as glm5
 
 from glm5_sm120_patch import patches
-from glm5_sm120_patch.checkpoint.gguf import header, layout, metadata
+from glm5_sm120_patch.checkpoint.gguf import header, metadata
 from glm5_sm120_patch.cli import main
 from glm5_sm120_patch.cli.doctor import start_up
 
 CARD = ("--sm", "120", "--gpu-memory", "96")
-GLM5 = GgufSpec(layers="F" * 78, dense_layers=3, heads=64, top_k=2048, mtp=True).config() | {
-    "vocab_size": 154_880,
-    "hidden_size": 6144,
-    "intermediate_size": 12_288,
-    "moe_intermediate_size": 2048,
-    "n_routed_experts": 256,
-    "q_lora_rank": 2048,
-    "max_position_embeddings": 202_752,
-}
 
 
 @pytest.fixture
 def doctor(monkeypatch, capsys):
-    """Runs in this process, without the slow import of vLLM, and as if the plugin were there."""
+    """Runs in this process, without the slow import of vLLM."""
     answer = {"patches": {patch.name: ("applied", "") for patch in patches.ALL}}
     monkeypatch.setattr(start_up, "ask_vllm", lambda question: answer)
     for name in ("VLLM_PLUGINS", "GLM5_SM120_PATCH"):
         monkeypatch.delenv(name, raising=False)
-    find_spec = importlib.util.find_spec
 
-    def run(path, tp=1, *flags, has_plugin=True):
-        def find(name):
-            return has_plugin if name == "vllm_gguf_plugin" else find_spec(name)
-
-        monkeypatch.setattr(importlib.util, "find_spec", find)
+    def run(path, tp=1, *flags):
         status = main(["doctor", str(path), *CARD, "--tp", str(tp), *flags, "--json"])
         report = json.loads(capsys.readouterr().out)
         assert status == (2 if "error" in report else 0 if report["ok"] else 1)
@@ -56,15 +39,9 @@ def full_size(monkeypatch, tmp_path):
     """A file whose header is read as GLM-5's own, with every matrix in one type."""
 
     def pose(kind, **changes):
-        path, config = tmp_path / "GLM-5.gguf", GLM5 | changes
-        fields = {f"glm-dsa.{key}": value for key, value in convert.metadata_of(config).items()}
-        tensors, sizes = {}, SimpleNamespace(**config)
-        for weight in layout.target(sizes) + layout.draft(sizes):
-            for name, shape in weight.tensors.items():
-                found = convert.kind_of(name, len(shape), {"*_k_b.*": "Q8_0", "*": kind})
-                tensors[name] = header.Tensor(name, found, shape, path, 0)
-        posed = header.Header((path,), fields | {"general.architecture": "glm-dsa"}, tensors)
-        monkeypatch.setattr(header, "read", lambda path: posed)
+        path = tmp_path / "GLM-5.gguf"
+        posed = glm5.header(kind, path, **changes)
+        monkeypatch.setattr(header, "read_from", lambda files, name: posed)
         path.touch()
         return path
 
@@ -83,7 +60,8 @@ def test_it_reports_the_architecture_shards_and_types(doctor, write, small_tenso
     assert described["shards"] == [shard.name for shard in shards]
     in_q6_k = [data.nbytes for data, kind in small_tensors.values() if kind.name == "Q6_K"]
     assert described["types"]["Q6_K"] == {"tensors": len(in_q6_k), "bytes": sum(in_q6_k)}
-    assert report["serve"].startswith(f"vllm serve {shards[0]} --tokenizer ORIGINAL -tp 1")
+    assert report["serve"] == f"vllm serve {shards[0]} -tp 1 --kv-cache-dtype bfloat16"
+    assert said(report, "warning") == ""
     main(["doctor", str(shards[0]), *CARD])
     assert re.search(r"GGUF +glm-dsa, 3 shards, .* Q6_K \d+\.\d%", capsys.readouterr().out, re.S)
 
@@ -105,34 +83,60 @@ def test_an_incomplete_mtp_layer_is_a_warning(doctor, write):
     assert "blk.2.nextn.enorm.weight" in said(report, "warning")
 
 
-def test_a_folder_of_gguf_files_gets_their_first_shards(doctor, write):
-    first, second, _ = write(tensors_a_shard=25)
-    error = doctor(first.parent)["error"]
-    assert first.name in error
-    assert second.name not in error
+def test_a_folder_stands_for_its_one_model_and_lists_several(doctor, write):
+    first, second, _ = write(name="a-Q4_K_M.gguf", tensors_a_shard=25)
+    assert doctor(first.parent) == doctor(second)
+    write(name="a-Q8_0.gguf")
+    assert f"{first.parent}:Q4_K_M, {first.parent}:Q8_0." in doctor(first.parent)["error"]
+    assert doctor(f"{first.parent}:Q4_K_M") == doctor(second)
 
 
-def test_software_that_cannot_read_the_file_is_a_problem(doctor, write, monkeypatch):
-    (path,) = write()
-    assert "pip install" in said(doctor(path, has_plugin=False))
-    assert "force" in said(doctor(path, 1, "--sm", "90"))
-    monkeypatch.setenv("VLLM_PLUGINS", "glm5_sm120_patch")
-    assert "Add gguf" in said(doctor(path))
+def test_a_hub_file_gets_its_local_report_from_byte_ranges(doctor, write, tmp_path, monkeypatch):
+    (tmp_path / "repo/Q4_K_M").mkdir(parents=True)
+    shards = write(name="repo/Q4_K_M/a-Q4_K_M.gguf", tensors_a_shard=25)
+    with mock_hub.serving(tmp_path / "repo", tmp_path / "cache", monkeypatch) as hub:
+        assert "Name one: owner/model:Q4_K_M." in doctor("owner/model")["error"]
+        remote, local = doctor("owner/model:q4_k_m"), doctor(shards[0])
+    assert remote["serve"] == "vllm serve owner/model:Q4_K_M -tp 1 --kv-cache-dtype bfloat16"
+    assert (remote["findings"], remote["fit"]) == (local["findings"], local["fit"])
+    assert remote["model"]["gguf"] == local["model"]["gguf"]
+    assert (len(hub.sent), hub.downloads) == (len(shards), [])
+
+
+def test_what_the_file_lacks_is_asked_for_in_the_serve_line(doctor, write):
+    report = doctor(*write(tokenizer={"tokenizer.ggml.pre": "qwen2"}))
+    assert "pre-tokenizer 'qwen2'" in said(report, "warning")
+    assert report["serve"].endswith("--tokenizer ORIGINAL")
+    report = doctor(*write(metadata={"rope.freq_base": None}))
+    assert report["serve"].endswith("--hf-config-path ORIGINAL")
+    report = doctor(*write(tokenizer={"tokenizer.chat_template": None}))
+    assert "--chat-template" in said(report, "warning")
+
+
+def test_a_card_that_is_left_to_stock_is_a_problem(doctor, write):
+    assert "force" in said(doctor(*write(), 1, "--sm", "90"))
 
 
 def test_the_fit_of_glm5(doctor, full_size):
-    # 744 billion parameters of 4.5 bits, and a little more for what is dequantised or copied.
+    # 744 billion parameters of 4.5 bits, 3% more in planes, and what is dequantised or copied.
     report = doctor(full_size("Q4_K"), 8)
     assert report["ok"]
-    assert 1.02 < report["fit"]["weights_gib"] * 2**30 / (744e9 * 4.5 / 8 / 8) < 1.06
+    assert 1.05 < report["fit"]["weights_gib"] * 2**30 / (744e9 * 4.5 / 8 / 8) < 1.09
     assert "no room for a cache" in said(doctor(full_size("Q4_K"), 4))
 
 
-def test_the_limits_of_the_plugins_kernels(doctor, full_size):
-    assert "cannot be split 16 ways" in said(doctor(full_size("Q4_K"), 16))
-    assert re.search("passes 2 GiB.* to 4 or more", said(doctor(full_size("Q8_0"), 2)))
-    assert "2 GiB" not in said(doctor(full_size("Q8_0"), 4))
-    assert "384 experts" in said(doctor(full_size("Q4_K", n_routed_experts=384), 8))
+def test_the_advice_for_too_few_cards_works(doctor, full_size):
+    assert "Use --tp 8," in said(doctor(full_size("MXFP4"), 4))
+    assert "Use --tp 16," in said(doctor(full_size("Q6_K"), 8, "--gpu-memory", "48"))
+    report = doctor(full_size("Q6_K"), 16, "--gpu-memory", "48")
+    assert "--enable-expert-parallel" in report["serve"]
+    assert "--enable-expert-parallel" not in doctor(full_size("Q8_0"), 16)["serve"]
+
+
+def test_a_type_without_kernels_gets_no_advice_on_cards(doctor, full_size):
+    report = doctor(full_size("NVFP4"), 8)
+    assert "NVFP4" in said(report)
+    assert "--tp" not in said(report)
 
 
 def test_an_early_glm52_file_is_known_by_its_context(doctor, full_size):
@@ -153,10 +157,10 @@ def test_only_a_gguf_file_needs_the_library(write):
 
 
 @pytest.mark.slow
-def test_it_probes_the_real_plugin(write, monkeypatch):
-    for name, value in (loopback.ENVIRONMENT | {"PYTHONPATH": installs.plugin()}).items():
+def test_it_probes_the_patches_for_gguf(write, monkeypatch):
+    for name, value in loopback.ENVIRONMENT.items():
         monkeypatch.setenv(name, value)
     command = [sys.executable, "-m", "glm5_sm120_patch", "doctor", *write(), *CARD, "--json"]
     report = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
-    states = {patch["name"]: patch["state"] for patch in report["patches"]}
-    assert states["gguf_loader"] == states["gguf_draft_config"] == "applied"
+    ours = {patch.name for patch in patches.ALL if patch.feature == "GGUF"}
+    assert {patch["state"] for patch in report["patches"] if patch["name"] in ours} == {"applied"}

@@ -1,13 +1,11 @@
 """Files and flags that stop start-up, each with its cause."""
 
-import struct
 from types import SimpleNamespace
 
 import gguf
 import numpy
 import pytest
 
-from glm5_sm120_patch.checkpoint.gguf import header
 from glm5_sm120_patch.core import host
 from glm5_sm120_patch.core.errors import Refusal
 from glm5_sm120_patch.planning import gguf as gguf_plan
@@ -47,88 +45,11 @@ def test_any_shard_stands_for_the_whole_model(start, write, small_tensors):
         assert found.tensors.keys() == small_tensors.keys()
 
 
-def test_a_missing_shard_is_named(start, write):
-    first, second, _ = write(tensors_a_shard=25)
-    second.unlink()
-    with pytest.raises(Refusal, match=f"shards are missing.*: {second.name}. "):
-        start(first)
-
-
-def test_renamed_and_swapped_shards_are_named(start, write):
-    first, second, third = write(tensors_a_shard=25)
-    second.write_bytes(third.read_bytes())
-    with pytest.raises(Refusal, match=f"{second.name} is shard 3 of 3"):
-        start(first)
-    with pytest.raises(Refusal, match=r"alone\.gguf is shard 1 of 3"):
-        start(first.rename(first.with_name("alone.gguf")))
-
-
-def test_shards_of_two_downloads_are_refused(start, write):
-    ours, others = write(tensors_a_shard=25), write(tensors_a_shard=22, name="other.gguf")
-    others[1].replace(ours[1])
-    with pytest.raises(Refusal, match=r"blk.* is in both"):
-        start(ours[0])
-
-
-@pytest.mark.parametrize(
-    ("damage", "cause"),
-    [
-        (lambda data: data[:-1], r"is cut off: it ends before blk\.2\.nextn\.shared_head_norm"),
-        (lambda data: data[: len(data) // 2], r"is cut off: it ends before blk\."),
-        *((lambda data, n=n: data[:n], "is cut off or damaged") for n in (4, 21, 300, 2000, 4000)),
-        (lambda data: data[:8] + b"\xff" * 8 + data[16:], "is cut off or damaged"),
-        (lambda data: b"", "is empty"),
-        (lambda data: b"<html>", "is not a GGUF file"),
-        (lambda data: b"version https://git-lfs.github.com/spec/v1", "is a Git LFS pointer"),
-    ],
-)
-def test_a_damaged_file_is_named(start, write, damage, cause):
-    (path,) = write()
-    path.write_bytes(damage(path.read_bytes()))
-    with pytest.raises(Refusal, match=f"model.gguf {cause}"):
-        start(path)
-
-
-def test_a_tensor_of_an_unknown_type_is_named(start, write):
-    (path,) = write()
-    entry = b"blk.0.attn_norm.weight" + struct.pack("<IQ", 1, 256)
-    path.write_bytes(path.read_bytes().replace(entry + b"\0", entry + b"\x8b"))
-    with pytest.raises(
-        Refusal, match=r"blk\.0\.attn_norm\.weight .* unknown quantisation type 139"
-    ):
-        start(path)
-
-
-def test_a_tensor_whose_entry_is_damaged_is_noticed(start, write):
-    (path,) = write()
-    entry = b"blk.0.attn_norm.weight" + struct.pack("<IQ", 1, 256)
-    path.write_bytes(path.read_bytes().replace(entry + b"\0", entry + b"\1"))  # F32 to F16
-    with pytest.raises(Refusal, match=r"is damaged: blk\.0\..* does not follow"):
-        start(path)
-
-
-def test_a_damaged_length_does_not_read_the_whole_file(write, monkeypatch):
-    monkeypatch.setattr(header, "_MOST_READS", 10_000)
-    (path,) = write()
-    entry = b"indexer.types" + struct.pack("<IIH", 9, 7, 2)  # an array of two booleans
-    path.write_bytes(path.read_bytes().replace(entry + b"\0", entry + b"\1"))
-    reader = header._Reader.__new__(header._Reader)
-    with pytest.raises(EOFError):
-        reader.__init__(path)
-    assert reader.reads == 10_001
-
-
 def test_an_engine_without_the_plugin_is_told_to_install_it():
     model = SimpleNamespace(model="model.gguf", quantization=None)
     engine = SimpleNamespace(model_config=model, load_config=SimpleNamespace(load_format="auto"))
     with pytest.raises(Refusal, match=r"pip install .*vllm-gguf-plugin"):
         gguf_plan.add_to({}, engine)
-
-
-def test_the_other_byte_order_is_refused(start, write):
-    (path,) = write(endianess=gguf.GGUFEndian.BIG)
-    with pytest.raises(Refusal, match="other byte order"):
-        start(path)
 
 
 @pytest.mark.parametrize(
@@ -141,8 +62,8 @@ def test_the_other_byte_order_is_refused(start, write):
         ({"blk.3.attn_norm.weight": ONES}, r"no place for: blk\.3\.attn_norm"),
         ({"blk.0.attn_q_a_norm.weight": ONES}, r"attn_q_a_norm\.weight is \(256,\), not \(512,\)"),
         (
-            {"blk.0.ffn_up.weight": (numpy.zeros((256, 136), numpy.uint8), Kind.MXFP4)},
-            r"no kernels for the types of blk\.0\.ffn_up\.weight \(MXFP4\)",
+            {"blk.0.ffn_up.weight": (numpy.zeros((256, 144), numpy.uint8), Kind.NVFP4)},
+            r"no kernels for the types of blk\.0\.ffn_up\.weight \(NVFP4\)",
         ),
     ],
 )

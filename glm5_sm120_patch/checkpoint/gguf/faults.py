@@ -8,36 +8,39 @@ from types import SimpleNamespace
 from glm5_sm120_patch.checkpoint.gguf import layout, packing
 from glm5_sm120_patch.checkpoint.gguf.header import Header
 from glm5_sm120_patch.core.errors import some_of
+from glm5_sm120_patch.core.ggml_types import TYPES
 
 _REPLACE = "Use a complete file, made by llama.cpp's converter."
-# The plugin's kernels skip later experts, and find an expert's bytes with a 32-bit offset.
-_MOST_EXPERTS = 256
-_MOST_EXPERT_BYTES = 1 << 31
 
 
-def of_target(header: Header, config: SimpleNamespace, tp: int | None) -> Iterator[str]:
+def of_target(
+    header: Header, config: SimpleNamespace, tp: int | None, expert_parallel: bool = False
+) -> Iterator[str]:
     weights = layout.target(config)
     known = {name for weight in weights + layout.draft(config) for name in weight.tensors}
     if unmapped := sorted(header.tensors.keys() - known - layout.spare(config)):
         yield f"the file has tensors that GLM-5 has no place for: {some_of(unmapped)}. {_REPLACE}"
-    yield from _of(header, weights, tp)
+    yield from _of(header, weights, tp, expert_parallel)
 
 
-def of_draft(header: Header, config: SimpleNamespace, tp: int | None) -> Iterator[str]:
+def of_draft(
+    header: Header, config: SimpleNamespace, tp: int | None, expert_parallel: bool = False
+) -> Iterator[str]:
     weights = layout.draft(config)
     names = {name for weight in weights for name in weight.tensors if name.startswith("blk.")}
-    for fault in (
-        _of(header, weights, tp) if names & header.tensors.keys() else ["the file has none."]
-    ):
+    is_absent = names.isdisjoint(header.tensors)
+    for fault in ["the file has none."] if is_absent else _of(header, weights, tp, expert_parallel):
         yield f"the MTP layer cannot be served: {fault} Or serve without --speculative-config."
 
 
-def _of(header: Header, weights: list[layout.Weight], tp: int | None) -> Iterator[str]:
+def _of(
+    header: Header, weights: list[layout.Weight], tp: int | None, expert_parallel: bool
+) -> Iterator[str]:
     wanted = {name: shape for weight in weights for name, shape in weight.tensors.items()}
     faults = list(_of_tensors(header, wanted))
     yield from faults
     if tp and not faults:
-        yield from _of_experts(header, weights, tp)
+        yield from _of_experts(header, weights, tp, expert_parallel)
 
 
 def _of_tensors(header: Header, wanted: layout.Shapes) -> Iterator[str]:
@@ -59,32 +62,28 @@ def _of_tensors(header: Header, wanted: layout.Shapes) -> Iterator[str]:
     kinds = packing.PLAIN + packing.QUANTISED
     if unserved := [f"{t.name} ({t.kind.name})" for t in present if t.kind.name not in kinds]:
         yield (
-            f"vllm-gguf-plugin has no kernels for the types of {some_of(unserved)}. "
+            f"there are no kernels for the types of {some_of(unserved)}. "
             "Use another quantisation, such as Q4_K_M."
         )
 
 
-def _of_experts(header: Header, weights: list[layout.Weight], tp: int) -> Iterator[str]:
-    packed = packing.layers(header, weights, tp)
-    for gate, up, down in (packed[layer] for layer in packed if packing.is_experts(layer)):
+def _of_experts(
+    header: Header, weights: list[layout.Weight], tp: int, expert_parallel: bool
+) -> Iterator[str]:
+    """Other layers whose blocks would be cut are dequantised. Experts would then never fit."""
+    packed = packing.layers(header, weights, tp, expert_parallel)
+    lower = "--tensor-parallel-size, and give the other cards to --pipeline-parallel-size."
+    for layer, (*_, down) in packing.layers(header, weights, 1).items():
+        if not packing.is_experts(layer):
+            continue
         experts, _, width = down.shape
-        largest = max(gate.size + up.size, down.size)
-        if experts > _MOST_EXPERTS:
-            yield (
-                f"{down.name} has {experts} experts, and vllm-gguf-plugin's kernels serve "
-                f"{_MOST_EXPERTS}. Use a safetensors checkpoint."
-            )
-        elif width % (packing.COLUMN_STEP * tp):
+        if expert_parallel and experts < tp:
+            yield f"{down.name} has {experts} experts, too few for {tp} cards. Lower {lower}"
+        elif layer not in packed:
+            fix = "Add --enable-expert-parallel. Or lower" if experts >= tp else "Lower"
             yield (
                 f"the {width} quantised columns of {down.name} cannot be split {tp} ways in "
-                f"multiples of {packing.COLUMN_STEP}. Lower --tensor-parallel-size, and give the "
-                "other cards to --pipeline-parallel-size."
-            )
-        elif largest // tp >= _MOST_EXPERT_BYTES:
-            yield (
-                f"a card's share of {gate.name} and {up.name}, or of {down.name}, passes 2 GiB, "
-                "where vllm-gguf-plugin's kernels overflow. Raise --tensor-parallel-size to "
-                f"{1 << (largest // _MOST_EXPERT_BYTES).bit_length()} or more."
+                f"multiples of {TYPES[down.kind.name].block_values}. {fix} {lower}"
             )
         else:
             continue

@@ -81,6 +81,10 @@ def config_of(header: Header) -> SimpleNamespace:
     )
 
 
+def vocabulary_size(header: Header) -> int:
+    return _integer(header, "vocab_size")
+
+
 def differences(in_file: SimpleNamespace, config: Any) -> Iterator[str]:
     """vLLM builds the model from a config.json. Another model's could fit every tensor's shape."""
     pairs: dict[str, tuple[Any, Any]] = {
@@ -109,6 +113,8 @@ def _indexer_types(header: Header, layers: int, context: int) -> list[str]:
     is_full = _get(header, "attention.indexer.types")
     if not isinstance(is_full, list):
         is_full = [context < _GLM_5_2_CONTEXT or n < 3 or n % 4 == 2 for n in range(layers)]
+    if len(is_full) < layers:
+        raise _unusable(header, "attention.indexer.types")
     return ["full" if full else "shared" for full in is_full[:layers]]
 
 
@@ -118,15 +124,22 @@ def _get(header: Header, key: str, default: Any = None) -> Any:
 
 def _present(header: Header, keys: dict[str, str]) -> dict[str, Any]:
     values = {name: _get(header, key) for name, key in keys.items()}
+    for name, value in values.items():
+        if value is not None and not (isinstance(value, int | float) and math.isfinite(value)):
+            raise _unusable(header, keys[name])
     return {name: value for name, value in values.items() if value is not None}
 
 
 def _integer(header: Header, key: str, default: int | None = None) -> int:
     value = _get(header, key, default)
     if type(value) is not int or value < (key not in _MAY_BE_ZERO):
-        state = "lacks" if value is None else "has no usable value for"
-        raise Refusal(
-            f"{header.shards[0]} {state} {ARCHITECTURE}.{key}. "
-            "Use a file made by llama.cpp's converter."
-        )
+        raise _unusable(header, key)
     return value
+
+
+def _unusable(header: Header, key: str) -> Refusal:
+    state = "lacks" if _get(header, key) is None else "has no usable value for"
+    return Refusal(
+        f"{header.shards[0]} {state} {ARCHITECTURE}.{key}. "
+        "Use a file made by llama.cpp's converter."
+    )

@@ -3,5 +3,5 @@
 import re
 
 PLUGIN_RELEASE = "vllm-gguf-plugin==0.0.5"
-INSTALL = f"Run `pip install --no-deps gguf {PLUGIN_RELEASE}`."
-SHARD_NAME = re.compile(r".*-(?P<number>\d{5})-of-(?P<count>\d{5})\.gguf", re.IGNORECASE)
+INSTALL = "Run `pip install gguf`."
+SHARD_NAME = re.compile(r"(?P<stem>.*)-(?P<number>\d{5})-of-(?P<count>\d{5})\.gguf", re.IGNORECASE)

@@ -10,7 +10,8 @@ from collections import Counter
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
-from glm5_sm120_patch.checkpoint.files import gguf_path, has_weights
+from glm5_sm120_patch.checkpoint.files import has_weights
+from glm5_sm120_patch.checkpoint.gguf import locate
 from glm5_sm120_patch.cli.doctor import environment, faults, fit, global_scales, gpus, shards
 from glm5_sm120_patch.cli.doctor import model as models
 from glm5_sm120_patch.cli.doctor.finding import LEVELS, NOTE, PROBLEM, UNCHECKED, WARNING, Finding
@@ -27,7 +28,10 @@ __all__ = ["add_arguments", "render", "run"]
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "model", nargs="?", metavar="MODEL", help="a hub name, a folder, a config.json or a .gguf"
+        "model",
+        nargs="?",
+        metavar="MODEL",
+        help="a hub name (with :QUANT for GGUF), a folder, a config.json or a .gguf",
     )
     parser.add_argument(
         "--tp", type=_count, metavar="N", help="tensor-parallel size (default: the cards here)"
@@ -84,17 +88,17 @@ def run(options: argparse.Namespace) -> dict[str, Any]:
     if sm:
         findings += environment.check_settings(sm, tp, model.quantization.name if model else None)
     features: list[str] = []
+    flags: list[str] = []
     if model and model.gguf:
         from glm5_sm120_patch.cli.doctor import gguf
 
-        weights, found = gguf.examine(model.gguf, model.config, tp)
+        weights, found, flags, features = gguf.examine(model.gguf, model.config, tp)
         findings += found
-        features = gguf.features()
     elif model and weights is not None:
         findings += [*faults.find(model, weights, sm), *global_scales.find(model, weights)]
 
     calculated, serve = None, None
-    if model and sm:
+    if model and sm and (weights or not model.gguf):
         formats = start_up.cache_formats(model, sm)
         if left_to_stock and host.stock_defaults_to_fp8_cache(sm):
             formats = {FP8_DS_MLA: "fp8"}
@@ -106,7 +110,7 @@ def run(options: argparse.Namespace) -> dict[str, Any]:
             findings += found
         else:
             findings.append(Finding(UNCHECKED, "fit", "Pass --tp to see whether the model fits."))
-        serve = _serve_line(model, tp, options.dcp, formats, calculated)
+        serve = _serve_line(model, tp, options.dcp, formats, calculated, flags)
 
     status, found = start_up.examine(
         sm, tp, options.dcp, model, features, is_here=bool(cards), is_ours=not left_to_stock
@@ -133,11 +137,11 @@ def _read_model(
     if name is None:
         return None, None
     try:
-        if path := gguf_path(name):
+        if in_gguf := locate.find(name):
             # It needs the gguf library, which is optional.
             from glm5_sm120_patch.cli.doctor import gguf
 
-            return gguf.load(path), None
+            return gguf.load(in_gguf), None
         model = models.load(name)
     except models.NotServed as reason:
         findings.append(Finding(PROBLEM, "model", str(reason)))
@@ -177,6 +181,7 @@ def _serve_line(
     dcp: int,
     formats: dict[str, str],
     calculated: fit.Fit | None,
+    flags: list[str],
 ) -> str:
     """The most exact cache that holds the model's whole context, or else the smallest."""
     longest = (calculated and calculated.longest_context) or {}
@@ -184,9 +189,8 @@ def _serve_line(
     chosen = next((name for name in formats if longest.get(name) == whole), list(formats)[-1])
     # A config alone is nothing that vLLM can serve.
     is_whole = model.gguf or has_weights(model.files)
-    words = ["vllm", "serve", model.files.location if is_whole else "MODEL"]
-    words += ["--tokenizer", "ORIGINAL"] if model.gguf else []
-    words += ["-tp", str(tp or "N"), "--kv-cache-dtype", formats[chosen]]
+    words = ["vllm", "serve", model.location if is_whole else "MODEL"]
+    words += ["-tp", str(tp or "N"), "--kv-cache-dtype", formats[chosen], *flags]
     if dcp > 1:
         words += ["--decode-context-parallel-size", str(dcp)]
     if longest.get(chosen, whole) < whole:
@@ -206,7 +210,7 @@ def _describe_software() -> dict[str, str | None]:
 
 def _describe_model(model: models.Model) -> dict[str, Any]:
     return {
-        "location": model.files.location,
+        "location": model.location,
         "architecture": model.architecture,
         "layers": model.config.num_hidden_layers,
         "layers_sharing_topk": len(model.shared_layers),

@@ -2,87 +2,109 @@
 
 from __future__ import annotations
 
-import importlib.util
-import os
+import contextlib
 from collections.abc import Iterator
-from pathlib import Path
 from types import SimpleNamespace
+from typing import NamedTuple
 
-from glm5_sm120_patch.checkpoint.files import Folder
-from glm5_sm120_patch.checkpoint.gguf import faults, header, layout, metadata, packing
+from glm5_sm120_patch.checkpoint.gguf import faults, layout, metadata, packing, tokenizer
+from glm5_sm120_patch.checkpoint.gguf.config import config_json
+from glm5_sm120_patch.checkpoint.gguf.header import Header
+from glm5_sm120_patch.checkpoint.gguf.locate import Found
 from glm5_sm120_patch.checkpoint.quantization import Quantization
 from glm5_sm120_patch.cli.doctor.finding import NOTE, PROBLEM, WARNING, Finding, refused
 from glm5_sm120_patch.cli.doctor.model import Model, NotServed
 from glm5_sm120_patch.cli.doctor.shards import Tensor, Weights
 from glm5_sm120_patch.core import host
 from glm5_sm120_patch.core.errors import Refusal
+from glm5_sm120_patch.core.ggml_types import packed_bytes
 from glm5_sm120_patch.planning import gguf as gguf_plan
 
-_PLUGIN = "gguf"  # its name in VLLM_PLUGINS
-_OPENINGS = ("the ", "a ", "tensors ", "shards ", "cannot ")
+_OPENINGS = ("the ", "there ", "a ", "tensors ", "shards ", "cannot ")
+_ORIGINAL = "ORIGINAL"  # in a serve line: the model that the file was made from
 
 
-def load(path: Path) -> Model:
+class Examined(NamedTuple):
+    weights: Weights | None
+    """With their sizes once loaded. None if the file cannot be served."""
+    findings: list[Finding]
+    flags: list[str]
+    """What `vllm serve` needs for this file."""
+    features: list[str]
+    """Those whose patches are to be probed."""
+
+
+def load(found: Found) -> Model:
     try:
-        contents = header.read(path)
-        config = metadata.config_of(contents)
+        header = found.header()
+        config = metadata.config_of(header)
     except Refusal as refusal:
         raise NotServed(_sentence(refusal.args[0])) from refusal
-    files = Folder(path.parent, contents.shards[0].name)
-    files.location = str(contents.shards[0])
+    with contextlib.suppress(Refusal):  # `examine` reports it
+        config = SimpleNamespace(**config_json(header))  # the one that the plan will see
     quantization = Quantization(gguf_plan.FEATURE, bits=None)
-    return Model(files, "GlmMoeDsaForCausalLM", config, "bfloat16", quantization, gguf=contents)
-
-
-def examine(
-    contents: header.Header, config: SimpleNamespace, tp: int | None
-) -> tuple[Weights | None, list[Finding]]:
-    """The weights with their sizes once loaded, if the file has them all."""
-    found = [Finding(PROBLEM, "gguf", _sentence(f)) for f in faults.of_target(contents, config, tp)]
-    if not found and config.num_nextn_predict_layers:
-        found += [
-            Finding(WARNING, "mtp weights", _sentence(fault))
-            for fault in faults.of_draft(contents, config, tp)
-        ]
-    message = (
-        "For --tokenizer, name the model that the file was made from, such as zai-org/GLM-5. "
-        "Start-up compares its config with the file's metadata."
+    architecture = "GlmMoeDsaForCausalLM"
+    return Model(
+        found.files, architecture, config, "bfloat16", quantization, [], header, found.name
     )
-    found += [*_software(), Finding(NOTE, "tokenizer", message)]
-    weights = layout.target(config)
-    if any(name not in contents.tensors for weight in weights for name in weight.tensors):
-        return None, found
-    return _once_loaded(contents, weights, tp or 1), found
 
 
-def features() -> list[str]:
-    """Those whose patches can be probed here."""
-    can_probe = gguf_plan.is_left_to_plugin() and importlib.util.find_spec("vllm_gguf_plugin")
-    return [gguf_plan.FEATURE] if can_probe else []
+def examine(header: Header, config: SimpleNamespace, tp: int | None) -> Examined:
+    found, flags = [], []
+    problems = list(faults.of_target(header, config, tp))
+    expert_parallel = bool(problems) and not any(faults.of_target(header, config, tp, True))
+    if expert_parallel:
+        message = f"--tp {tp} would cut the experts' blocks, so each card must hold whole experts."
+        found.append(Finding(NOTE, "gguf", f"{message} Serve with --enable-expert-parallel."))
+        problems, flags = [], ["--enable-expert-parallel"]
+    found += [Finding(PROBLEM, "gguf", _sentence(problem)) for problem in problems]
+    if not problems and config.num_nextn_predict_layers:
+        drafts = faults.of_draft(header, config, tp, expert_parallel)
+        found += [Finding(WARNING, "mtp weights", _sentence(fault)) for fault in drafts]
+    for finding, needed in _not_in_the_file(header):
+        found.append(finding)
+        flags += needed
+    weights = None if problems else _once_loaded(header, config, tp or 1, expert_parallel)
+    unsupported = list(_of_release())
+    return Examined(weights, found + unsupported, flags, [] if unsupported else [gguf_plan.FEATURE])
 
 
-def _software() -> Iterator[Finding]:
-    if host.vllm_version() is None:
-        return  # which is reported anyway
+def _not_in_the_file(header: Header) -> Iterator[tuple[Finding, list[str]]]:
+    """What must come from elsewhere, each with the flag that brings it."""
     try:
-        gguf_plan.check_release()
+        config_json(header)
+    except Refusal as refusal:
+        yield Finding(WARNING, "config", refusal.args[0]), ["--hf-config-path", _ORIGINAL]
+    try:
+        tokenizer.checked_parts(header)
+    except Refusal as refusal:
+        yield Finding(WARNING, "tokenizer", refusal.args[0]), ["--tokenizer", _ORIGINAL]
+        return
+    if not tokenizer.chat_template(header):
+        message = "The file has no chat template. For chat requests, give --chat-template."
+        yield Finding(WARNING, "tokenizer", message), []
+
+
+def _of_release() -> Iterator[Finding]:
+    try:
+        if host.vllm_version():  # a missing vLLM is reported anyway
+            gguf_plan.check_release()
     except Refusal as refusal:
         yield refused(refusal)
-        return
-    if not features():
-        yield Finding(PROBLEM, "gguf plugin", gguf_plan.NEEDS_PLUGIN)
-    elif _PLUGIN not in os.environ.get("VLLM_PLUGINS", _PLUGIN).split(","):
-        message = f"VLLM_PLUGINS leaves vllm-gguf-plugin out. Add {_PLUGIN} to it."
-        yield Finding(PROBLEM, "gguf plugin", message)
 
 
-def _once_loaded(contents: header.Header, weights: list[layout.Weight], tp: int) -> Weights:
-    packed = {t.name for tensors in packing.layers(contents, weights, tp).values() for t in tensors}
+def _once_loaded(
+    header: Header, config: SimpleNamespace, tp: int, expert_parallel: bool
+) -> Weights:
+    weights = layout.target(config)
+    layers = packing.layers(header, weights, tp, expert_parallel)
+    packed = {tensor.name for tensors in layers.values() for tensor in tensors}
     loaded: Weights = {weight.module: {} for weight in weights}
     for weight in weights:
-        for tensor in map(contents.tensors.__getitem__, weight.tensors):
-            size = tensor.size if tensor.name in packed else 2 * tensor.values
-            loaded[weight.module][tensor.name] = Tensor(tensor.kind.name, "", 0, size)
+        for tensor in map(header.tensors.__getitem__, weight.tensors):
+            kind = tensor.kind.name
+            size = packed_bytes(kind, tensor.shape) if tensor.name in packed else 2 * tensor.values
+            loaded[weight.module][tensor.name] = Tensor(kind, "", 0, size)
     return loaded
 
 

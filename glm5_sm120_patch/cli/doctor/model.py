@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from glm5_sm120_patch.checkpoint import files as model_files
 from glm5_sm120_patch.checkpoint import flash_config, sharing
 from glm5_sm120_patch.checkpoint.files import CONFIG, Files
+from glm5_sm120_patch.checkpoint.gguf.locate import ask_for_one
 from glm5_sm120_patch.checkpoint.locate import locate
 from glm5_sm120_patch.checkpoint.quantization import Quantization
 from glm5_sm120_patch.cli.doctor.finding import PROBLEM, WARNING, Finding
@@ -51,6 +52,12 @@ class Model:
     quantization: Quantization
     findings: list[Finding] = field(default_factory=list)
     gguf: Header | None = None
+    gguf_name: str | None = None
+
+    @property
+    def location(self) -> str:
+        """What `vllm serve` takes."""
+        return self.gguf_name or self.files.location
 
     @property
     def shared_layers(self) -> set[int]:
@@ -60,8 +67,8 @@ class Model:
 def load(name: str) -> Model:
     files, config_name = locate(name)
     has_weights = model_files.has_weights(files)
-    if not has_weights:
-        model_files.ask_for_one_gguf(files)
+    if not has_weights and not os.path.isfile(os.path.expanduser(name)):
+        ask_for_one(files, name)
     if config_name not in files.sizes:
         raise Refusal(f"{files.location} has no {CONFIG}. Give the folder that holds it.")
     outer, encoding = model_files.read_json(files, config_name)

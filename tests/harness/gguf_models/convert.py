@@ -6,7 +6,7 @@ from fnmatch import fnmatchcase
 import gguf
 import torch
 
-from harness.gguf_models import blocks
+from harness.gguf_models import blocks, vocabulary
 from harness.gguf_models.spec import MIXES
 
 ARCHITECTURE = "glm-dsa"
@@ -82,14 +82,17 @@ def kind_of(name, dimensions, mix):
     return gguf.GGMLQuantizationType[next(mix[key] for key in mix if fnmatchcase(name, key))]
 
 
-def write(path, metadata, tensors, tensors_a_shard=0, architecture=ARCHITECTURE, **options):
-    """Returns the shards' paths."""
+def write(
+    path, metadata, tensors, tensors_a_shard=0, architecture=ARCHITECTURE, tokenizer=(), **options
+):
+    """Returns the shards' paths. `tokenizer` changes the tiny one's keys, and None removes one."""
     writer = gguf.GGUFWriter(path, architecture, split_max_tensors=tensors_a_shard, **options)
-    adders = {int: "uint32", float: "float32", bool: "bool", list: "array"}
-    for key, value in metadata.items():
-        getattr(writer, f"add_{adders[type(value)]}")(f"{architecture}.{key}", value)
-    writer.add_tokenizer_model("llama")
-    writer.add_token_list([f"t{token}" for token in range(metadata["vocab_size"])])
+    adders = {int: "uint32", float: "float32", bool: "bool", list: "array", str: "string"}
+    values = {f"{architecture}.{key}": value for key, value in metadata.items()}
+    values |= vocabulary.tiny(metadata["vocab_size"]) | dict(tokenizer)
+    for key, value in values.items():
+        if value is not None:
+            getattr(writer, f"add_{adders[type(value)]}")(key, value)
     for name, (data, kind) in tensors.items():
         writer.add_tensor(name, data, raw_dtype=kind)
     writer.write_header_to_file()

@@ -19,9 +19,17 @@ def quantize_and_split(source, kind, tensors_a_shard):
     return sorted(source.parent.glob("model-*.gguf"))
 
 
+def tokenize(model, text):
+    """Special tokens in the text are taken as such."""
+    prompt = model.with_name("prompt.txt")
+    prompt.write_bytes(text.encode())
+    return json.loads(_run("llama-tokenize", "-m", model, "-f", prompt, "--ids", "--no-escape"))
+
+
 def _run(program, *arguments):
     done = subprocess.run([llama_program(program), *map(str, arguments)], capture_output=True)
     assert done.returncode == 0, done.stderr.decode(errors="replace")[-2000:]
+    return done.stdout
 
 
 def complete(model, prompt, new_tokens, log):

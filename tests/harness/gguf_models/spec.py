@@ -25,6 +25,13 @@ MIXES = {
         "*.ffn_down_shexp.*": "Q2_K",
         "*": "Q4_K",
     },
+    # As in the files that fit four cards.
+    "i-quants": {
+        "*.ffn_down_exps.*": "IQ3_XXS",
+        "*_exps.*": "IQ2_XS",
+        "*": "Q8_0",
+    },
+    "mxfp4": {"*_exps.*": "MXFP4", "*": "Q8_0"},
 }
 
 

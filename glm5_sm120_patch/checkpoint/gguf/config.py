@@ -1,0 +1,76 @@
+"""The config.json and generation_config.json that a GGUF file's metadata stands for."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from glm5_sm120_patch.checkpoint import sharing
+from glm5_sm120_patch.checkpoint.gguf import metadata, vocabulary
+from glm5_sm120_patch.checkpoint.gguf.header import Header
+from glm5_sm120_patch.core.errors import Refusal
+
+# True of every glm-dsa file, so the format has no keys for them.
+_OF_THE_ARCHITECTURE = {
+    "architectures": ["GlmMoeDsaForCausalLM"],
+    "model_type": "glm_moe_dsa",
+    "dtype": "bfloat16",
+    "hidden_act": "silu",
+    "attention_bias": False,
+    "moe_layer_freq": 1,
+    "rope_interleave": True,
+    "indexer_rope_interleave": True,
+}
+# What llama.cpp takes an absent key for.
+_WHEN_ABSENT = {
+    "routed_scaling_factor": 1.0,
+    "norm_topk_prob": False,
+    "n_group": 1,
+    "topk_group": 1,
+}
+_SAMPLING = {"temperature": "temp", "top_p": "top_p", "top_k": "top_k", "min_p": "min_p"}
+_FIX = "Give --hf-config-path the model that the file was made from."
+
+
+def config_json(header: Header) -> dict[str, Any]:
+    """A whole config for GlmMoeDsaForCausalLM."""
+    in_file = metadata.config_of(header)
+    fields = {**_OF_THE_ARCHITECTURE, **_WHEN_ABSENT, **vars(in_file), **_token_ids(header)}
+    rope = in_file.rope_parameters
+    if rope.get("factor", 1) not in (0, 1):
+        raise Refusal(f"{header.shards[0]} scales its RoPE, which no GLM-5 model does. {_FIX}")
+    for key, value in (
+        ("rope.freq_base", rope.get("rope_theta")),
+        ("attention.layer_norm_rms_epsilon", fields.get("rms_norm_eps")),
+        ("expert_gating_func", fields["scoring_func"]),
+    ):
+        if value is None:
+            raise Refusal(f"{header.shards[0]} has no usable {metadata.ARCHITECTURE}.{key}. {_FIX}")
+    fields["rope_parameters"] = {"rope_type": "default", "rope_theta": _short(rope["rope_theta"])}
+    fields["num_key_value_heads"] = in_file.num_attention_heads
+    # vLLM's legacy model class reads only the pattern. The newer one prefers indexer_types.
+    if shared := sharing.shared_layers(in_file):
+        layers = range(in_file.num_hidden_layers)
+        fields["index_topk_pattern"] = "".join("S" if n in shared else "F" for n in layers)
+    return {name: _short(value) for name, value in fields.items()}
+
+
+def generation_config_json(header: Header) -> dict[str, Any]:
+    """The ids that end a turn, and the publisher's sampling settings if the file has them."""
+    given = {name: header.metadata.get(f"general.sampling.{k}") for name, k in _SAMPLING.items()}
+    sampling = {name: _short(v) for name, v in given.items() if type(v) in (int, float)}
+    # Without do_sample, transformers warns of each setting.
+    return _token_ids(header) | sampling | ({"do_sample": True} if sampling else {})
+
+
+def _token_ids(header: Header) -> dict[str, Any]:
+    """None where the file has none, since transformers' defaults are ordinary tokens."""
+    return {
+        "bos_token_id": vocabulary.id_of(header, "bos"),
+        "eos_token_id": vocabulary.end_ids(header) or None,
+        "pad_token_id": vocabulary.id_of(header, "padding"),
+    }
+
+
+def _short(value: Any) -> Any:
+    """Undoes the file's rounding to float32, which made 1e-05 into 9.999999747e-06."""
+    return float(f"{value:.7g}") if isinstance(value, float) else value

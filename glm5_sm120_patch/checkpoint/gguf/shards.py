@@ -1,0 +1,31 @@
+"""The files that a split GGUF model consists of."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from glm5_sm120_patch.checkpoint.files import Files
+from glm5_sm120_patch.checkpoint.gguf.names import SHARD_NAME
+from glm5_sm120_patch.core.errors import Refusal, some_of
+
+
+def shards_of(name: str) -> list[str]:
+    """The names of all of a model's shards, from any one of them."""
+    match = SHARD_NAME.fullmatch(name)
+    if not match or not int(match["count"]):
+        return [name]
+    start, end = match.span("number")
+    return [f"{name[:start]}{n:05}{name[end:]}" for n in range(1, int(match["count"]) + 1)]
+
+
+def require(files: Files, names: Sequence[str]) -> None:
+    """Raises Refusal unless each of these shards is among the files."""
+    missing = [Path(files.location, name) for name in names if name not in files.sizes]
+    if not missing:
+        return
+    if len(shards_of(names[0])) == 1:
+        raise Refusal(f"cannot read {missing[0]}: there is no such file. Check its path.")
+    folder = missing[0].parent if files.is_remote else missing[0].absolute().parent
+    fix = "Use another quantisation." if files.is_remote else "Download them into that folder."
+    raise Refusal(f"shards are missing from {folder}: {some_of(m.name for m in missing)}. {fix}")

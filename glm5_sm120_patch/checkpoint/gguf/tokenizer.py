@@ -1,0 +1,148 @@
+"""Rebuilds GLM-5's tokenizer, a byte-level BPE, from a file's metadata."""
+
+from __future__ import annotations
+
+import json
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from glm5_sm120_patch.checkpoint.gguf import metadata, vocabulary
+from glm5_sm120_patch.checkpoint.gguf.header import Header
+from glm5_sm120_patch.core.errors import Refusal
+
+if TYPE_CHECKING:
+    import tokenizers
+
+_MODEL = "gpt2"
+_PRE_TOKENIZERS = ("glm4", "glm5")  # two names for the same rules
+# The pieces that text is cut into before any merge.
+_PIECES = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)",  # a contraction
+    r"[^\r\n\p{L}\p{N}]?\p{L}+",  # a word, with the space or mark before it
+    r"\p{N}{1,3}",
+    r" ?[^\s\p{L}\p{N}]+[\r\n]*",  # punctuation
+    r"\s*[\r\n]+",
+    r"\s+(?!\S)",  # spaces, but for the one that goes with the next word
+    r"\s+",
+)
+# The format's token types.
+_NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED = 1, 2, 3, 4, 5
+_ROLES = {"bos_token": "bos", "pad_token": "padding"}
+_FIX = "Give --tokenizer the model that the file was made from."
+
+
+class Parts(NamedTuple):
+    tokens: list[str]
+    kinds: list[int]
+    merges: list[tuple[str, str]]
+    end_ids: list[int]
+
+
+def checked_parts(header: Header) -> Parts:
+    """Raises Refusal unless the tokenizer can be rebuilt. This needs no tokenizers library."""
+    for what, key, known in (
+        ("tokenizer model", "model", (_MODEL,)),
+        ("pre-tokenizer", "pre", _PRE_TOKENIZERS),
+    ):
+        if (found := vocabulary.get(header, key)) not in known:
+            has = f"no {what}" if found is None else f"the {what} {found!r}"
+            raise Refusal(
+                f"{header.shards[0]} has {has}, and only GLM-5's {known[0]!r} is rebuilt. {_FIX}"
+            )
+    tokens = _array(header, "tokens", str)
+    has_kinds = "tokenizer.ggml.token_type" in header.tokenizer
+    kinds = _array(header, "token_type", int) if has_kinds else [_NORMAL] * len(tokens)
+    known_texts = set(tokens)
+    if not len(known_texts) == len(tokens) <= metadata.vocabulary_size(header):
+        raise _unusable(header, "tokens")
+    if len(kinds) != len(tokens):
+        raise _unusable(header, "token_type")
+    merges = [merge.partition(" ")[::2] for merge in _array(header, "merges", str)]
+    if not all(a in known_texts and b in known_texts and a + b in known_texts for a, b in merges):
+        raise _unusable(header, "merges")
+    end_ids = [token for token in vocabulary.end_ids(header) if token < len(tokens)]
+    if not end_ids:
+        raise _unusable(header, "eos_token_id")
+    return Parts(tokens, kinds, merges, end_ids)
+
+
+def chat_template(header: Header) -> str | None:
+    template = header.tokenizer.get("tokenizer.chat_template")
+    return template if template and isinstance(template, str) else None
+
+
+def files_of(header: Header) -> dict[str, str]:
+    """By name: the files that transformers loads a tokenizer from."""
+    parts = checked_parts(header)
+    ids = {name: vocabulary.id_of(header, role) for name, role in _ROLES.items()}
+    ids["eos_token"] = parts.end_ids[0]
+    roles = {name: n for name, n in ids.items() if n is not None and n < len(parts.tokens)}
+    built = _build(parts)
+    _add_ends(built, header, parts.tokens, roles)
+    settings = {
+        # A model's own class would put its own rules in place of these.
+        "tokenizer_class": "PreTrainedTokenizerFast",
+        "clean_up_tokenization_spaces": False,
+        "model_max_length": metadata.config_of(header).max_position_embeddings,
+        **{name: parts.tokens[token] for name, token in roles.items()},
+    }
+    files = {"tokenizer.json": built.to_str(), "tokenizer_config.json": json.dumps(settings)}
+    template = chat_template(header)
+    return files | ({"chat_template.jinja": template} if template else {})
+
+
+def _build(parts: Parts) -> tokenizers.Tokenizer:
+    from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, pre_tokenizers
+
+    # The converter pads the list to the table's size. Left out, those ids decode to nothing.
+    used = 1 + max(n for n, kind in enumerate(parts.kinds) if kind != _UNUSED or n in parts.end_ids)
+    ids = {text: n for n, text in enumerate(parts.tokens[:used])}
+    # GLM-5 takes a piece that is itself a token as it is, wherever the merges would lead.
+    built = Tokenizer(models.BPE(ids, parts.merges, ignore_merges=True))
+    built.pre_tokenizer = pre_tokenizers.Sequence(
+        [
+            pre_tokenizers.Split(Regex("|".join(_PIECES)), "isolated"),
+            pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
+        ]
+    )
+    built.decoder = decoders.ByteLevel()
+    # Both kinds are matched whole. Answers keep the user-defined ones, such as <think>.
+    for number, (text, kind) in enumerate(zip(parts.tokens, parts.kinds, strict=True)):
+        if kind in (_UNKNOWN, _CONTROL) or number in parts.end_ids:
+            built.add_special_tokens([AddedToken(text, special=True, normalized=False)])
+        elif kind == _USER_DEFINED:
+            built.add_tokens([AddedToken(text, special=False, normalized=False)])
+    return built
+
+
+def _add_ends(
+    built: tokenizers.Tokenizer, header: Header, tokens: list[str], roles: dict[str, int]
+) -> None:
+    """Puts bos and eos around a prompt if the file asks. GLM-5's does not."""
+    from tokenizers import processors
+
+    before, after = (
+        [role] if role in roles and vocabulary.get(header, f"add_{role}") is True else []
+        for role in ("bos_token", "eos_token")
+    )
+    if before or after:
+        built.post_processor = processors.TemplateProcessing(
+            single=[*before, "$A", *after],
+            special_tokens=[
+                {"id": role, "ids": [roles[role]], "tokens": [tokens[roles[role]]]}
+                for role in before + after
+            ],
+        )
+
+
+def _array(header: Header, key: str, kind: type) -> list[Any]:
+    try:
+        values = vocabulary.get(header, key)
+    except UnicodeDecodeError as error:
+        raise _unusable(header, key) from error
+    if not (isinstance(values, list) and values and type(values[0]) is kind):
+        raise _unusable(header, key)
+    return values
+
+
+def _unusable(header: Header, key: str) -> Refusal:
+    return Refusal(f"{header.shards[0]} has no usable tokenizer.ggml.{key}. {_FIX}")
