@@ -2,6 +2,9 @@
 
 One thread decodes a whole group, so it works out each scale once. Every type first becomes a byte
 for each weight, four to a word, and then shares the step from bytes to floats.
+
+Tensors here widen by `tl.interleave` and never by broadcasting. A broadcast leaves one value with
+two layouts, and Triton then decodes in a layout of its own, many times over.
 """
 
 import triton
@@ -11,42 +14,68 @@ from glm5_sm120_patch.core.ggml_types import GROUP, SUPERBLOCK
 from glm5_sm120_patch.kernels.ggml import codebooks, weight
 from glm5_sm120_patch.kernels.ggml.instructions import centred_bytes, load, permute
 
-# The parts of Weight.format.
-NAME, BANDED, CODEBOOK_BYTES, GROUP_PLANES, SUPERBLOCK_PLANES, LEVELS = map(tl.constexpr, range(6))
+# The lists of numbers in Weight.format, after the type's name.
+BANDED, CODEBOOK_BYTES, GROUP_PLANES, SUPERBLOCK_PLANES, LEVELS = map(tl.constexpr, range(1, 6))
 _BAND = tl.constexpr(weight.BAND)
 _PER_STEP = tl.constexpr(weight.STEP // GROUP)
 _PER_SUPERBLOCK = tl.constexpr(SUPERBLOCK // GROUP)
 _LEVEL_OFFSET = tl.constexpr(codebooks.LEVEL_OFFSET)
 
 
+@triton.constexpr_function
+def _name(text):
+    return text.split("/")[0]
+
+
+@triton.constexpr_function
+def _count(text, part):
+    return len(text.split("/")[part].split())
+
+
+@triton.constexpr_function
+def _number(text, part, place=0):
+    return int(text.split("/")[part].split()[place])
+
+
 @triton.jit
 def read(data, groups, row, group, row_groups, FORMAT: tl.constexpr):
     """Load each plane's words for `[n, 1]` groups. `row` counts through all of a stack's rows."""
     row, group = row.to(tl.uint32), group.to(tl.uint32)
-    if FORMAT[BANDED]:
+    if _number(FORMAT, BANDED):
         band, within = row // _BAND * _BAND * row_groups, row % _BAND
         unit = band + (group // _PER_STEP * _BAND + within) * _PER_STEP + group % _PER_STEP
         superblock = band // _PER_SUPERBLOCK + group // _PER_SUPERBLOCK * _BAND + within
     else:
         unit = row * row_groups + group
         superblock = unit // _PER_SUPERBLOCK
-    start, planes = data + FORMAT[CODEBOOK_BYTES], ()
-    for i in tl.static_range(len(FORMAT[GROUP_PLANES])):
-        address = start + unit.to(tl.int64) * FORMAT[GROUP_PLANES][i]
-        planes += (load(address, FORMAT[GROUP_PLANES][i]),)
-        start += groups.to(tl.int64) * FORMAT[GROUP_PLANES][i]
-    for i in tl.static_range(len(FORMAT[SUPERBLOCK_PLANES])):
-        address = start + superblock.to(tl.int64) * FORMAT[SUPERBLOCK_PLANES][i]
-        planes += (load(address, FORMAT[SUPERBLOCK_PLANES][i]),)
-        start += groups.to(tl.int64) // _PER_SUPERBLOCK * FORMAT[SUPERBLOCK_PLANES][i]
+    start, planes = data + _number(FORMAT, CODEBOOK_BYTES), ()
+    for i in tl.static_range(_count(FORMAT, GROUP_PLANES)):
+        address = start + unit.to(tl.int64) * _number(FORMAT, GROUP_PLANES, i)
+        planes += (load(address, _number(FORMAT, GROUP_PLANES, i)),)
+        start += groups.to(tl.int64) * _number(FORMAT, GROUP_PLANES, i)
+    for i in tl.static_range(_count(FORMAT, SUPERBLOCK_PLANES)):
+        address = start + superblock.to(tl.int64) * _number(FORMAT, SUPERBLOCK_PLANES, i)
+        planes += (load(address, _number(FORMAT, SUPERBLOCK_PLANES, i)),)
+        start += groups.to(tl.int64) // _PER_SUPERBLOCK * _number(FORMAT, SUPERBLOCK_PLANES, i)
     return planes
 
 
 @triton.jit
 def _shifted(words, BITS: tl.constexpr, COUNT: tl.constexpr):
     """Each word COUNT times, moved right by BITS more each time."""
-    shifts = (tl.arange(0, COUNT) * BITS).to(tl.uint32)[None, None, :]
-    return tl.reshape(words[:, :, None] >> shifts, (words.shape[0], words.shape[1] * COUNT))
+    for level in tl.static_range(1, 6):
+        if COUNT >> level > 0:
+            words = tl.interleave(words, words >> BITS * (COUNT >> level))
+    return words
+
+
+@triton.jit
+def _repeated(values, WIDTH: tl.constexpr):
+    """Each value as often as makes a row WIDTH long."""
+    for _ in tl.static_range(5):
+        if values.shape[1] < WIDTH:
+            values = tl.interleave(values, values)
+    return values
 
 
 @triton.jit
@@ -67,26 +96,27 @@ def _half(words):
 
 
 @triton.jit
-def _float(small):
-    return (small | 0x4B000000).to(tl.float32, bitcast=True) - 8388608.0
+def _times(factor, steps, OFFSET: tl.constexpr = 0):
+    """`factor * (steps - OFFSET)`, for small whole numbers."""
+    exact = (steps | 0x4B000000).to(tl.float32, bitcast=True) - (8388608.0 + OFFSET)
+    return _repeated(factor, steps.shape[1]) * exact
 
 
 @triton.jit
 def _scaled(codes, OFFSET: tl.constexpr, scale, minimum, is_live):
     """`scale * (code - OFFSET) - minimum`, with one or two scales to a group. `[n, 32]`."""
-    N: tl.constexpr = codes.shape[0]
-    values = tl.reshape(centred_bytes(codes, OFFSET), (N, scale.shape[1], 32 // scale.shape[1]))
-    values *= tl.where(is_live, scale, 0.0)[:, :, None]
+    is_live = _repeated(is_live, scale.shape[1])
+    values = centred_bytes(codes, OFFSET) * _repeated(tl.where(is_live, scale, 0.0), 32)
     if minimum is not None:
-        values -= tl.where(is_live, minimum, 0.0)[:, :, None]
-    return tl.reshape(values, (N, 32))
+        values -= _repeated(tl.where(is_live, minimum, 0.0), 32)
+    return values
 
 
 @triton.jit
 def _uniform(planes, is_live, NAME: tl.constexpr):
     """The types whose codes are evenly spaced."""
     if NAME == "Q8_0":
-        codes = tl.reshape(tl.join(planes[0], planes[1]), (planes[0].shape[0], 8))
+        codes = tl.interleave(planes[0], planes[1])
     else:
         codes = _codes(planes[0])
     if (NAME == "Q5_0" or NAME == "Q5_1") or (NAME == "Q5_K" or NAME == "Q6_K"):
@@ -98,14 +128,14 @@ def _uniform(planes, is_live, NAME: tl.constexpr):
     if NAME == "Q4_1" or NAME == "Q5_1":
         values = _scaled(codes, 0, factor, -_half(factors >> 16), is_live)
     elif NAME == "Q4_K" or NAME == "Q5_K":
-        minimum = _half(factors >> 16) * _float(scales >> 8)
-        values = _scaled(codes, 0, factor * _float(scales & 255), minimum, is_live)
+        minimum = _times(_half(factors >> 16), scales >> 8)
+        values = _scaled(codes, 0, _times(factor, scales & 255), minimum, is_live)
     elif NAME == "Q2_K":
         both = _fields(scales, 8, 2)
-        minimum = _half(factors >> 16) * _float(both >> 4)
-        values = _scaled(codes, 0, factor * _float(both & 15), minimum, is_live)
+        minimum = _times(_half(factors >> 16), both >> 4)
+        values = _scaled(codes, 0, _times(factor, both & 15), minimum, is_live)
     elif NAME == "Q3_K" or NAME == "Q6_K":
-        scale = factor * (_float(_fields(scales, 8, 2)) - 128)
+        scale = _times(factor, _fields(scales, 8, 2), 128)
         values = _scaled(codes, 4 if NAME == "Q3_K" else 32, scale, None, is_live)
     elif NAME == "Q4_0" or NAME == "Q5_0":
         values = _scaled(codes, 8 if NAME == "Q4_0" else 16, factor, None, is_live)
@@ -115,24 +145,30 @@ def _uniform(planes, is_live, NAME: tl.constexpr):
 
 
 @triton.jit
-def _levels(selectors, upper, LEVELS: tl.constexpr):
+def _word(FORMAT: tl.constexpr, PLACE: tl.constexpr):
+    return tl.full((), _number(FORMAT, LEVELS, PLACE), tl.uint32)
+
+
+@triton.jit
+def _levels(selectors, upper, FORMAT: tl.constexpr):
     """Look four weights up at once. Bit 2 of each nibble of `upper` chooses the later levels."""
-    if len(LEVELS) == 2:
-        return permute(LEVELS[0], LEVELS[1], selectors | upper & 0x4444)
+    a, b = _word(FORMAT, 0), _word(FORMAT, 1)
+    if _count(FORMAT, LEVELS) == 2:
+        return permute(a, b, selectors | upper & 0x4444)
     else:
-        low = permute(LEVELS[0], LEVELS[1], selectors)
-        return permute(low, permute(LEVELS[2], LEVELS[3], selectors), 0x3210 | upper & 0x4444)
+        later = permute(_word(FORMAT, 2), _word(FORMAT, 3), selectors)
+        return permute(permute(a, b, selectors), later, 0x3210 | upper & 0x4444)
 
 
 @triton.jit
 def _four_bit_table(planes, is_live, FORMAT: tl.constexpr):
     """The types whose codes are places in a table of 16 levels."""
     selectors = _shifted(planes[0] & 0x77777777, 16, 2)
-    codes = _levels(selectors, _shifted(planes[0] >> 1, 16, 2), FORMAT[LEVELS])
-    if FORMAT[NAME] == "IQ4_NL":
+    codes = _levels(selectors, _shifted(planes[0] >> 1, 16, 2), FORMAT)
+    if _name(FORMAT) == "IQ4_NL":
         scale = _half(planes[1])
-    elif FORMAT[NAME] == "IQ4_XS":
-        scale = _half(planes[2]) * (_float(planes[1]) - 32)
+    elif _name(FORMAT) == "IQ4_XS":
+        scale = _times(_half(planes[2]), planes[1], 32)
     else:  # 2^(exponent - 128), which is subnormal below 2
         exponent = planes[1]
         bits = tl.where(exponent < 2, (exponent + 1) << 21, (exponent - 1) << 23)
@@ -143,11 +179,8 @@ def _four_bit_table(planes, is_live, FORMAT: tl.constexpr):
 @triton.jit
 def _look_up(codebook, indices):
     """The selectors of a group's 8 quads, from 8 entries of four weights or 4 of eight."""
-    N: tl.constexpr = indices.shape[0]
-    COUNT: tl.constexpr = indices.shape[1]
-    entries = load(codebook + tl.reshape(2 * indices, (N * COUNT, 1)), 2)
-    entries = tl.reshape(entries, (N, COUNT))
-    if COUNT == 4:
+    entries = load(codebook + 2 * indices.to(tl.int64), 2)
+    if indices.shape[1] == 4:
         entries = _shifted(entries, 2, 2) & 0x3333
     return entries
 
@@ -164,7 +197,7 @@ def _with_eighth_signs(word):
 @triton.jit
 def _signed_codebook(codebook, planes, is_live, FORMAT: tl.constexpr):
     """The IQ2 and IQ3 types: a codebook of magnitudes, and a sign for each weight."""
-    TYPE: tl.constexpr = FORMAT[NAME]
+    TYPE: tl.constexpr = _name(FORMAT)
     indices, signs, factor = _fields(planes[0], 8, 4), planes[1], _half(planes[len(planes) - 1])
     if TYPE == "IQ2_XXS" or TYPE == "IQ3_XXS":
         steps, signs = signs >> 28, _with_eighth_signs(signs)
@@ -179,23 +212,23 @@ def _signed_codebook(codebook, planes, is_live, FORMAT: tl.constexpr):
         steps = planes[2] >> 8
     UNIT: tl.constexpr = 1.0 if TYPE == "IQ3_S" else 0.25 if TYPE == "IQ3_XXS" else 0.125
     negative = _shifted(_shifted(signs, 1, 4), 16, 2) << 2
-    codes = _levels(_look_up(codebook, indices), negative, FORMAT[LEVELS])
-    return _scaled(codes, _LEVEL_OFFSET, factor * UNIT * _float(2 * steps + 1), None, is_live)
+    codes = _levels(_look_up(codebook, indices), negative, FORMAT)
+    return _scaled(codes, _LEVEL_OFFSET, _times(factor * UNIT, 2 * steps + 1), None, is_live)
 
 
 @triton.jit
 def _shifted_codebook(codebook, planes, is_live, FORMAT: tl.constexpr):
     """The IQ1 types: a codebook of trits, which move up or down by an eighth."""
     indices, rest = _fields(planes[0], 8, 4), planes[1]
-    if FORMAT[NAME] == "IQ1_S":
+    if _name(FORMAT) == "IQ1_S":
         indices |= _fields(rest, 3, 4) << 8
         steps, is_down = rest >> 12 & 7, rest >> 15
     else:
         nibbles = _fields(rest, 4, 4)
         indices |= (nibbles & 7) << 8
-        steps, is_down = _fields(planes[2], 3, 2), _shifted(nibbles >> 3, 0, 2)
-    codes = _levels(_look_up(codebook, indices), is_down * 0x4444, FORMAT[LEVELS])
-    scale = _half(planes[len(planes) - 1]) * 0.125 * _float(2 * steps + 1)
+        steps, is_down = _fields(planes[2], 3, 2), nibbles >> 3
+    codes = _levels(_look_up(codebook, indices), _repeated(is_down * 0x4444, 8), FORMAT)
+    scale = _times(_half(planes[len(planes) - 1]) * 0.125, 2 * steps + 1)
     return _scaled(codes, _LEVEL_OFFSET, scale, None, is_live)
 
 
@@ -203,21 +236,21 @@ def _shifted_codebook(codebook, planes, is_live, FORMAT: tl.constexpr):
 def _base_three(codebook, planes, group, is_live, FORMAT: tl.constexpr):
     """TQ1_0: two numbers in base 81, whose digits are four trits each."""
     last = planes[1] | (planes[2] >> (group % _PER_SUPERBLOCK * 4).to(tl.uint32) & 15) << 16
-    quad = tl.arange(0, 8)[None, :]
-    numbers = tl.where(quad < 5, planes[0], last)
-    for place in tl.static_range(1, 5):
-        numbers = tl.where(quad % 5 >= place, numbers // 81, numbers)
-    codes = _levels(_look_up(codebook, numbers % 81), 0, FORMAT[LEVELS])
+    first = planes[0]
+    even = tl.interleave(tl.interleave(first, first // 81**4), tl.interleave(first // 81**2, last // 81))
+    odd = tl.interleave(tl.interleave(first // 81, last), tl.interleave(first // 81**3, last // 81**2))
+    numbers = tl.interleave(even, odd)
+    codes = _levels(_look_up(codebook, numbers % 81), 0, FORMAT)
     return _scaled(codes, _LEVEL_OFFSET, _half(planes[3]), None, is_live)
 
 
 @triton.jit
 def decode(data, planes, group, is_live, FORMAT: tl.constexpr):
     """The fp32 `[n, 32]` values of what `read` returned, and zeros for a group that is not live."""
-    TYPE: tl.constexpr = FORMAT[NAME]
-    if len(FORMAT[LEVELS]) == 0:
+    TYPE: tl.constexpr = _name(FORMAT)
+    if _count(FORMAT, LEVELS) == 0:
         values = _uniform(planes, is_live, TYPE)
-    elif FORMAT[CODEBOOK_BYTES] == 0:
+    elif _number(FORMAT, CODEBOOK_BYTES) == 0:
         values = _four_bit_table(planes, is_live, FORMAT)
     elif TYPE == "TQ1_0":
         values = _base_three(data, planes, group, is_live, FORMAT)

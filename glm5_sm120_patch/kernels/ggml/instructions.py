@@ -38,10 +38,10 @@ def load(address, WIDTH: tl.constexpr, CONSTANT: tl.constexpr = True):
             a, b, c, d = tl.inline_asm_elementwise(
                 TEXT, "=r,=r,=r,=r,l", [address], (tl.uint32,) * 4, True, 1
             )
-            words = tl.reshape(tl.join(tl.join(a, c), tl.join(b, d)), (address.shape[0], 4))
+            words = tl.interleave(tl.interleave(a, c), tl.interleave(b, d))
         elif WIDTH == 8:
             a, b = tl.inline_asm_elementwise(TEXT, "=r,=r,l", [address], (tl.uint32,) * 2, True, 1)
-            words = tl.reshape(tl.join(a, b), (address.shape[0], 2))
+            words = tl.interleave(a, b)
         else:
             words = tl.inline_asm_elementwise(TEXT, "=r,l", [address], tl.uint32, True, 1)
     return words
@@ -65,14 +65,19 @@ def permute(low, high, selectors):
 
 @triton.jit
 def centred_bytes(words, OFFSET: tl.constexpr):
-    """Each word's four bytes less OFFSET, as fp32 along a new last dimension."""
-    place = tl.arange(0, 4).to(tl.uint32)
+    """Each word's four bytes less OFFSET, as fp32."""
+    even = tl.interleave(_under_exponent(words, 0), _under_exponent(words, 2))
+    odd = tl.interleave(_under_exponent(words, 1), _under_exponent(words, 3))
+    return tl.interleave(even, odd).to(tl.float32, bitcast=True) - (8388608.0 + OFFSET)
+
+
+@triton.jit
+def _under_exponent(words, BYTE: tl.constexpr):
+    """As the lowest byte of 2^23 a number needs no conversion, which is a slow instruction."""
     if _INTERPRETED:
-        return (tl.expand_dims(words, -1) >> 8 * place & 255).to(tl.float32) - OFFSET
+        return words >> 8 * BYTE & 255 | 0x4B000000
     else:
-        # As the lowest byte of 2^23 a number needs no conversion, which is a slow instruction.
-        bits = permute(tl.expand_dims(words, -1), 0x4B000000, (0x7540 + place)[None, None, :])
-        return bits.to(tl.float32, bitcast=True) - (8388608.0 + OFFSET)
+        return permute(words, 0x4B000000, tl.full((), 0x7540 + BYTE, tl.uint32))
 
 
 @triton.jit

@@ -48,7 +48,7 @@ def _linear_kernel(
         groups,
         row_groups,
         SLICES,
-        (FORMAT,),
+        FORMAT,
         UNROLL,
         EARLY,
     )
@@ -75,7 +75,7 @@ def _decode_kernel(
     is_live = (row < rows) & (group < row_groups)
     row, group = tl.minimum(row, rows - 1), tl.minimum(group, row_groups - 1)
     planes = read(data, groups, first_row + row, group, row_groups, FORMAT)
-    values = narrow(decode(data, planes, group, True, FORMAT), out.dtype.element_ty)
+    values = narrow(decode(data, planes, group, is_live, FORMAT), out.dtype.element_ty)
     tl.store(out + (row * row_groups + group).to(tl.int64) * 32 + tl.arange(0, 32), values, is_live)
 
 

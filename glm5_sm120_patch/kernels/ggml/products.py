@@ -11,6 +11,22 @@ import triton.language as tl
 from glm5_sm120_patch.kernels.common.rounding import narrow
 from glm5_sm120_patch.kernels.ggml.decode import decode, read
 from glm5_sm120_patch.kernels.ggml.instructions import after_earlier_kernels, dot, load
+from glm5_sm120_patch.kernels.ggml.weight import Weight
+
+
+def formats_of(*weights: Weight) -> str:
+    """The FORMATS of a product. Triton 3.6 cannot pass a tuple of strings."""
+    return "+".join(weight.format for weight in weights)
+
+
+@triton.constexpr_function
+def _how_many(formats):
+    return len(formats.split("+"))
+
+
+@triton.constexpr_function
+def _nth(formats, place):
+    return formats.split("+")[place]
 
 
 @triton.jit
@@ -29,8 +45,8 @@ def _in_thread_order(values, ROWS: tl.constexpr):
 @triton.jit
 def _read_all(weights, groups, row, group, row_groups, FORMATS: tl.constexpr):
     planes, group = (), tl.minimum(group, row_groups - 1)
-    for i in tl.static_range(len(FORMATS)):
-        planes += (read(weights[i], groups, row, group, row_groups, FORMATS[i]),)
+    for i in tl.static_range(_how_many(FORMATS)):
+        planes += (read(weights[i], groups, row, group, row_groups, _nth(FORMATS, i)),)
     return planes
 
 
@@ -67,7 +83,7 @@ def sliced_product(
     x_offset = _each(x_offsets, 16) + piece % 4 * 8
 
     totals, planes = (), ()
-    for _ in tl.static_range(len(FORMATS)):
+    for _ in tl.static_range(_how_many(FORMATS)):
         totals += (tl.zeros((SLICES, ROWS, TOKENS), tl.float32),)
     for u in tl.static_range(UNROLL):
         planes += (_read_all(weights, groups, row, group + 4 * STRIDE * u, row_groups, FORMATS),)
@@ -84,8 +100,8 @@ def sliced_product(
             inputs = _in_thread_order(halves.to(DTYPE, bitcast=True), SLICES * TOKENS)
             inputs = tl.permute(tl.reshape(inputs, (SLICES, TOKENS, 128)), (0, 2, 1))
             sums = ()
-            for i in tl.static_range(len(FORMATS)):
-                tile = _tile(weights[i], planes[u][i], group + at, row_groups, DTYPE, FORMATS[i])
+            for i in tl.static_range(_how_many(FORMATS)):
+                tile = _tile(weights[i], planes[u][i], group + at, row_groups, DTYPE, _nth(FORMATS, i))
                 sums += (dot(tl.reshape(tile, (SLICES, ROWS, 128)), inputs, totals[i]),)
             totals = sums
         planes = next_planes
@@ -109,7 +125,7 @@ def tiled_product(
     row, group = _each(rows, 4), tl.arange(0, ROWS * 4)[:, None] % 4
     columns = tl.arange(0, 128)[None, :]
     totals = ()
-    for _ in tl.static_range(len(FORMATS)):
+    for _ in tl.static_range(_how_many(FORMATS)):
         totals += (tl.zeros((ROWS, TOKENS) if FLIPPED else (TOKENS, ROWS), tl.float32),)
     planes = _read_all(weights, groups, row, group, row_groups, FORMATS)
     for at in range(0, row_groups, 4):
@@ -118,8 +134,8 @@ def tiled_product(
         inputs = tl.load(x + x_offsets[:, None] + column, column < row_groups * 32, 0.0)
         inputs = _in_thread_order(inputs, TOKENS)
         sums = ()
-        for i in tl.static_range(len(FORMATS)):
-            tile = _tile(weights[i], planes[i], group + at, row_groups, inputs.dtype, FORMATS[i])
+        for i in tl.static_range(_how_many(FORMATS)):
+            tile = _tile(weights[i], planes[i], group + at, row_groups, inputs.dtype, _nth(FORMATS, i))
             if FLIPPED:
                 sums += (dot(tile, tl.trans(inputs), totals[i]),)
             else:
@@ -127,7 +143,7 @@ def tiled_product(
         totals, planes = sums, next_planes
     if FLIPPED:
         sums = ()
-        for i in tl.static_range(len(FORMATS)):
+        for i in tl.static_range(_how_many(FORMATS)):
             sums += (tl.trans(totals[i]),)
         return sums
     else:

@@ -9,7 +9,7 @@ from glm5_sm120_patch.kernels.common.card import card_for
 from glm5_sm120_patch.kernels.common.rounding import narrow
 from glm5_sm120_patch.kernels.ggml import routing, tiling
 from glm5_sm120_patch.kernels.ggml.instructions import after_earlier_kernels, widen
-from glm5_sm120_patch.kernels.ggml.products import tiled_product
+from glm5_sm120_patch.kernels.ggml.products import formats_of, tiled_product
 from glm5_sm120_patch.kernels.ggml.weight import Weight
 
 _SUM_COLUMNS = 1024
@@ -54,7 +54,7 @@ def _expert_kernel(
             FLIPPED,
         )
         result = sums[0]
-        if len(FORMATS) == 2:
+        if len(sums) == 2:
             result *= tl.sigmoid(result) * sums[1]
         tl.store(
             out + route.to(tl.int64)[:, None] * rows + row[None, :],
@@ -126,7 +126,7 @@ def _project(
     _expert_kernel[(len(tiles) * triton.cdiv(rows, tile.rows),)](
         *(x, weights[0].data, weights[-1].data, order, tiles, out),
         *(len(order) // len(x), rows // 8, weights[0].groups, columns // GROUP, x.stride(0) // 8),
-        FORMATS=tuple(weight.format for weight in weights),
+        FORMATS=formats_of(*weights),
         ROUTES=tile.routes,
         ROWS=tile.rows,
         FLIPPED=tile.flipped,

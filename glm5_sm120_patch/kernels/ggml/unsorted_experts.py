@@ -10,7 +10,7 @@ from glm5_sm120_patch.kernels.common.card import card_for
 from glm5_sm120_patch.kernels.common.rounding import narrow
 from glm5_sm120_patch.kernels.ggml import tiling
 from glm5_sm120_patch.kernels.ggml.instructions import after_earlier_kernels
-from glm5_sm120_patch.kernels.ggml.products import sliced_product
+from glm5_sm120_patch.kernels.ggml.products import formats_of, sliced_product
 from glm5_sm120_patch.kernels.ggml.weight import STEP, Weight
 
 _SIZES = ["top_k", "experts", "rows", "groups", "row_groups"]
@@ -101,7 +101,7 @@ def _down_kernel(
                 groups,
                 row_groups,
                 SLICES_PER_ROUTE,
-                (FORMAT,),
+                FORMAT,
                 UNROLL,
                 EARLY,
             )
@@ -133,7 +133,7 @@ def run(
     _gate_up_kernel[triton.cdiv(width, slices.rows), tokens * top_k](
         *(x, gate.data, up.data, topk_ids, activated),
         *(top_k, experts, width, gate.groups, hidden // GROUP, x.stride(0)),
-        FORMATS=(gate.format, up.format),
+        FORMATS=formats_of(gate, up),
         ROWS=slices.rows,
         SLICES=slices.warps,
         UNROLL=slices.unroll,

@@ -43,8 +43,8 @@ class Weight:
         return math.prod(self.shape) // GROUP
 
     @property
-    def format(self) -> tuple[Any, ...]:
-        """All that a kernel is compiled for. decode.py names its parts."""
+    def format(self) -> str:
+        """All that a kernel is compiled for, as text: Triton cannot pass a nested constant."""
         return _format(self.type_name, self.is_banded)
 
     @classmethod
@@ -85,10 +85,11 @@ class Weight:
 
 
 @functools.cache
-def _format(type_name: str, is_banded: bool) -> tuple[Any, ...]:
+def _format(type_name: str, is_banded: bool) -> str:
     kind = TYPES[type_name]
     planes = kind.group_planes, kind.superblock_planes
-    return type_name, is_banded, kind.codebook_bytes, *planes, codebooks.levels(type_name)
+    parts = (int(is_banded),), (kind.codebook_bytes,), *planes, codebooks.levels(type_name)
+    return "/".join([type_name, *(" ".join(map(str, part)) for part in parts)])
 
 
 def gguf_weight(blocks: torch.Tensor, type_name: str) -> Weight:
