@@ -12,7 +12,7 @@ import triton.language as tl
 
 from glm5_sm120_patch.core.ggml_types import GROUP, SUPERBLOCK
 from glm5_sm120_patch.kernels.ggml import codebooks, weight
-from glm5_sm120_patch.kernels.ggml.instructions import centred_bytes, load, permute
+from glm5_sm120_patch.kernels.ggml.instructions import centred_bytes, in_register, load, permute
 
 # The lists of numbers in Weight.format, after the type's name.
 BANDED, CODEBOOK_BYTES, GROUP_PLANES, SUPERBLOCK_PLANES, LEVELS = map(tl.constexpr, range(1, 6))
@@ -50,12 +50,10 @@ def read(data, groups, row, group, row_groups, FORMAT: tl.constexpr):
         superblock = unit // _PER_SUPERBLOCK
     start, planes = data + _number(FORMAT, CODEBOOK_BYTES), ()
     for i in tl.static_range(_count(FORMAT, GROUP_PLANES)):
-        address = start + unit.to(tl.int64) * _number(FORMAT, GROUP_PLANES, i)
-        planes += (load(address, _number(FORMAT, GROUP_PLANES, i)),)
+        planes += (load(start, unit, _number(FORMAT, GROUP_PLANES, i)),)
         start += groups.to(tl.int64) * _number(FORMAT, GROUP_PLANES, i)
     for i in tl.static_range(_count(FORMAT, SUPERBLOCK_PLANES)):
-        address = start + superblock.to(tl.int64) * _number(FORMAT, SUPERBLOCK_PLANES, i)
-        planes += (load(address, _number(FORMAT, SUPERBLOCK_PLANES, i)),)
+        planes += (load(start, superblock, _number(FORMAT, SUPERBLOCK_PLANES, i)),)
         start += groups.to(tl.int64) // _PER_SUPERBLOCK * _number(FORMAT, SUPERBLOCK_PLANES, i)
     return planes
 
@@ -145,18 +143,13 @@ def _uniform(planes, is_live, NAME: tl.constexpr):
 
 
 @triton.jit
-def _word(FORMAT: tl.constexpr, PLACE: tl.constexpr):
-    return tl.full((), _number(FORMAT, LEVELS, PLACE), tl.uint32)
-
-
-@triton.jit
 def _levels(selectors, upper, FORMAT: tl.constexpr):
     """Look four weights up at once. Bit 2 of each nibble of `upper` chooses the later levels."""
-    a, b = _word(FORMAT, 0), _word(FORMAT, 1)
+    a, b = in_register(_number(FORMAT, LEVELS, 0)), in_register(_number(FORMAT, LEVELS, 1))
     if _count(FORMAT, LEVELS) == 2:
         return permute(a, b, selectors | upper & 0x4444)
     else:
-        later = permute(_word(FORMAT, 2), _word(FORMAT, 3), selectors)
+        later = permute(in_register(_number(FORMAT, LEVELS, 2)), in_register(_number(FORMAT, LEVELS, 3)), selectors)
         return permute(permute(a, b, selectors), later, 0x3210 | upper & 0x4444)
 
 
@@ -179,7 +172,7 @@ def _four_bit_table(planes, is_live, FORMAT: tl.constexpr):
 @triton.jit
 def _look_up(codebook, indices):
     """The selectors of a group's 8 quads, from 8 entries of four weights or 4 of eight."""
-    entries = load(codebook + 2 * indices.to(tl.int64), 2)
+    entries = load(codebook, indices, 2)
     if indices.shape[1] == 4:
         entries = _shifted(entries, 2, 2) & 0x3333
     return entries

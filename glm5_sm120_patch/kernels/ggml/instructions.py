@@ -15,36 +15,52 @@ _INTERPRETED = tl.constexpr(card.INTERPRETED)
 
 @triton.constexpr_function
 def _load_text(width, is_constant):
-    space = "ld.global.nc" if is_constant else "ld.global"
-    if width <= 4:
-        return f"{space}.u{8 * width} $0, [$1];"
-    words = width // 4
-    return f"{space}.v{words}.u32 {{{', '.join(f'${n}' for n in range(words))}}}, [${words}];"
+    words = max(width // 4, 1)
+    results = ", ".join(f"${n}" for n in range(words))
+    what = f"u{8 * width} $0" if words == 1 else f"v{words}.u32 {{{results}}}"
+    address = f".reg .u64 at; mad.wide.u32 at, ${words + 1}, {width}, ${words};"
+    return f"{{ {address} ld.global{'.nc' if is_constant else ''}.{what}, [at]; }}"
 
 
 @triton.jit
-def load(address, WIDTH: tl.constexpr, CONSTANT: tl.constexpr = True):
-    """Read WIDTH aligned bytes at each `[n, 1]` address, as uint32 `[n, 1]`, `[n, 2]` or `[n, 4]`."""
+def load(start, index, WIDTH: tl.constexpr, CONSTANT: tl.constexpr = True):
+    """Read elements of WIDTH aligned bytes, as uint32. A wide one gives a row of 2 or 4 words."""
     if _INTERPRETED:
+        index = index.to(tl.uint32).to(tl.int64)
         if WIDTH == 1:
-            words = tl.load(address.to(tl.pointer_type(tl.uint8))).to(tl.uint32)
+            words = tl.load(start.to(tl.pointer_type(tl.uint8)) + index).to(tl.uint32)
         elif WIDTH == 2:
-            words = tl.load(address.to(tl.pointer_type(tl.uint16))).to(tl.uint32)
+            words = tl.load(start.to(tl.pointer_type(tl.uint16)) + index).to(tl.uint32)
         else:
-            words = tl.load(address.to(tl.pointer_type(tl.uint32)) + tl.arange(0, WIDTH // 4))
+            first = start.to(tl.pointer_type(tl.uint32)) + index * (WIDTH // 4)
+            words = tl.load(first + tl.arange(0, WIDTH // 4))
     else:
         TEXT: tl.constexpr = _load_text(WIDTH, CONSTANT)
         if WIDTH == 16:
             a, b, c, d = tl.inline_asm_elementwise(
-                TEXT, "=r,=r,=r,=r,l", [address], (tl.uint32,) * 4, True, 1
+                TEXT, "=r,=r,=r,=r,l,r", [start, index], (tl.uint32,) * 4, True, 1
             )
             words = tl.interleave(tl.interleave(a, c), tl.interleave(b, d))
         elif WIDTH == 8:
-            a, b = tl.inline_asm_elementwise(TEXT, "=r,=r,l", [address], (tl.uint32,) * 2, True, 1)
+            a, b = tl.inline_asm_elementwise(
+                TEXT, "=r,=r,l,r", [start, index], (tl.uint32,) * 2, True, 1
+            )
             words = tl.interleave(a, b)
         else:
-            words = tl.inline_asm_elementwise(TEXT, "=r,l", [address], tl.uint32, True, 1)
+            words = tl.inline_asm_elementwise(TEXT, "=r,l,r", [start, index], tl.uint32, True, 1)
     return words
+
+
+@triton.jit
+def in_register(VALUE: tl.constexpr):
+    """A constant that the assembler cannot see through, or it would load it anew for each use."""
+    value = tl.full((), VALUE, tl.uint32)
+    if not _INTERPRETED:
+        zero = tl.inline_asm_elementwise(
+            "mov.u32 $0, %lanemask_lt; shr.u32 $0, $0, 31;", "=r", [], tl.uint32, True, 1
+        )
+        value += zero
+    return value
 
 
 @triton.jit
@@ -77,7 +93,7 @@ def _under_exponent(words, BYTE: tl.constexpr):
     if _INTERPRETED:
         return words >> 8 * BYTE & 255 | 0x4B000000
     else:
-        return permute(words, 0x4B000000, tl.full((), 0x7540 + BYTE, tl.uint32))
+        return permute(words, in_register(0x4B000000), tl.full((), 0x7540 + BYTE, tl.uint32))
 
 
 @triton.jit

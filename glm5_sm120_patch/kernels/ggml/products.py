@@ -95,7 +95,7 @@ def sliced_product(
             next_planes += (_read_all(weights, groups, row, ahead, row_groups, FORMATS),)
         for u in tl.static_range(UNROLL):
             at = start + 4 * STRIDE * u
-            words = load(x + x_offset + tl.minimum(x_group + at, row_groups - 1) * 32, 16, False)
+            words = load(x + x_offset, tl.minimum(x_group + at, row_groups - 1) * 4, 16, False)
             halves = tl.join(words.to(tl.uint16), (words >> 16).to(tl.uint16))
             inputs = _in_thread_order(halves.to(DTYPE, bitcast=True), SLICES * TOKENS)
             inputs = tl.permute(tl.reshape(inputs, (SLICES, TOKENS, 128)), (0, 2, 1))
@@ -118,12 +118,23 @@ def tiled_product(
     row_groups,
     FORMATS: tl.constexpr,
     FLIPPED: tl.constexpr,
+    ORDER: tl.constexpr,
 ):
     """For many tokens: the warps share them through shared memory. Returns `[tokens, rows]` each."""
     ROWS: tl.constexpr = rows.shape[0]
     TOKENS: tl.constexpr = x_offsets.shape[0]
     row, group = _each(rows, 4), tl.arange(0, ROWS * 4)[:, None] % 4
-    columns = tl.arange(0, 128)[None, :]
+    if ORDER == 0:
+        columns = tl.arange(0, 128)[None, :]
+        x += x_offsets[:, None]
+    elif ORDER == 1:
+        place = tl.arange(0, 128)[None, :]
+        columns = tl.max_contiguous(tl.multiple_of(place // 32 * 8 + place // 8 % 4 * 32 + place % 8, (1, 8)), (1, 8))
+        x += x_offsets[:, None]
+    else:
+        place = tl.arange(0, 32)[None, None, :]
+        columns = tl.max_contiguous(tl.multiple_of(tl.arange(0, 4)[:, None, None] * 8 + place // 8 * 32 + place % 8, (1, 1, 8)), (1, 1, 8))
+        x += x_offsets[None, :, None]
     totals = ()
     for _ in tl.static_range(_how_many(FORMATS)):
         totals += (tl.zeros((ROWS, TOKENS) if FLIPPED else (TOKENS, ROWS), tl.float32),)
@@ -131,8 +142,13 @@ def tiled_product(
     for at in range(0, row_groups, 4):
         next_planes = _read_all(weights, groups, row, group + at + 4, row_groups, FORMATS)
         column = at * 32 + columns
-        inputs = tl.load(x + x_offsets[:, None] + column, column < row_groups * 32, 0.0)
-        inputs = _in_thread_order(inputs, TOKENS)
+        inputs = tl.load(x + column, column < row_groups * 32, 0.0)
+        if ORDER == 0:
+            inputs = _in_thread_order(inputs, TOKENS)
+        elif ORDER == 1:
+            inputs = tl.reshape(tl.permute(tl.reshape(inputs, (TOKENS, 4, 4, 2, 4)), (0, 1, 3, 2, 4)), (TOKENS, 128))
+        else:
+            inputs = tl.reshape(tl.permute(tl.reshape(inputs, (4, TOKENS, 4, 2, 4)), (1, 0, 3, 2, 4)), (TOKENS, 128))
         sums = ()
         for i in tl.static_range(_how_many(FORMATS)):
             tile = _tile(weights[i], planes[i], group + at, row_groups, inputs.dtype, _nth(FORMATS, i))

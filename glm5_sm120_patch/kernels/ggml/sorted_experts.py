@@ -32,6 +32,7 @@ def _expert_kernel(
     ROUTES: tl.constexpr,
     ROWS: tl.constexpr,
     FLIPPED: tl.constexpr,
+    ORDER: tl.constexpr,
     EARLY: tl.constexpr,
 ):
     tiles = after_earlier_kernels(tiles, EARLY)
@@ -52,6 +53,7 @@ def _expert_kernel(
             row_groups,
             FORMATS,
             FLIPPED,
+            ORDER,
         )
         result = sums[0]
         if len(sums) == 2:
@@ -130,6 +132,7 @@ def _project(
         ROUTES=tile.routes,
         ROWS=tile.rows,
         FLIPPED=tile.flipped,
+        ORDER=tile.order,
         num_warps=tile.warps,
         num_stages=tile.stages,
         **card_for(x.device).early_launch,

@@ -32,6 +32,7 @@ class Tile(NamedTuple):
     warps: int = 4
     stages: int = 2
     flipped: bool = False
+    order: int = 1
 
 
 def _warps(columns: int, most: int) -> int:
