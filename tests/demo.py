@@ -1,4 +1,4 @@
-"""`make demo`: stock vLLM refuses a small GLM-5, and with the patch it agrees with transformers."""
+"""`make demo`: `vllm serve` on a small GGUF of GLM-5 chats, and agrees with transformers."""
 
 import re
 import shutil
@@ -13,10 +13,12 @@ from harness import gpu
 from harness.agreement import ROUNDING_LIMIT, SHARE_OF_DENSE_LIMIT, Judge
 from harness.engine import runner
 from harness.engine.scenario import Batch, Scenario, random_prompts
-from harness.models import checkpoint
-from harness.models.spec import ModelSpec
+from harness.gguf_models import files, vocabulary
+from harness.gguf_models.spec import GgufSpec
 
-REFUSAL = "No valid attention backend found"
+from glm5_sm120_patch.checkpoint.gguf import header
+
+MESSAGE = "hello"
 
 
 def main():
@@ -25,38 +27,44 @@ def main():
     spec = scenario.model
     print(_describe_device(scenario))
     print(
-        f"\n[1/4] Building a random GLM-5 with the real attention dimensions: "
+        f"\n[1/4] Writing a random GLM-5 with the real attention dimensions as GGUF: "
         f"{len(spec.layers)} layers, {spec.heads} heads, top-k {spec.top_k}"
     )
-    model = checkpoint.write(spec, folder / "model")
+    model = files.write(spec, folder / "model")
+    types = sorted({tensor.kind.name for tensor in header.read(model.served).tensors.values()})
+    print(f"      {len(model.shards)} shards, with the types {', '.join(types)}")
 
-    print("\n[2/4] Stock vLLM, with --kv-cache-dtype bfloat16")
-    stock = _run(replace(scenario, mode="off"), model, folder / "stock")
-    if REFUSAL not in str(stock.error):
-        sys.exit(f"Expected a refusal, but got: {stock.error}\nThe log is {stock.log_file}")
-    print(f"      {stock.error.partition(' with ')[0]} ...")
+    print(f"\n[2/4] vllm serve {model.served.name}, with no plugin and no --tokenizer")
+    outcome = _run(scenario, model, folder / "server")
+    if outcome.error:
+        sys.exit(f"The server failed: {outcome.error}\nThe log is {outcome.log_file}")
+    _show_engine(outcome)
 
-    print("\n[3/4] The same with glm5_sm120_patch")
-    patched = _run(scenario, model, folder / "patched")
-    if patched.error:
-        sys.exit(f"The engine failed: {patched.error}\nThe log is {patched.log_file}")
-    (completion,) = patched.batches["demo"]
-    _show_generation(patched, completion)
+    print("\n[3/4] POST /v1/chat/completions. The weights are random, and so is the answer.")
+    if not _chats(outcome.chats, spec):
+        sys.exit(f"\nThe chat did not stop at the end of its turn. The log is {outcome.log_file}")
 
     print("\n[4/4] Mean difference in prompt log-probabilities from fp32 transformers")
-    if not _agrees(model, scenario.device, completion):
-        sys.exit(f"\nThey do not agree. The log is {patched.log_file}")
+    if not _agrees(model, scenario.device, *outcome.batches["demo"]):
+        sys.exit(f"\nThey do not agree. The log is {outcome.log_file}")
     print("\nThey agree.")
     shutil.rmtree(folder)
 
 
 def _scenario():
+    spec = GgufSpec(mix="i-quants", tensors_a_shard=30)
     if gpu.architecture() is None:
-        device, sm, spec, length = "cpu", 120, ModelSpec(), 100
+        device, sm, length = "cpu", 120, 100
     else:
-        device, sm, spec, length = "cuda", gpu.pose(), ModelSpec(top_k=2048), 3500
-    batches = {"demo": Batch(random_prompts(spec, length), new_tokens=8)}
-    return Scenario(spec, batches, device, sm, engine_args={"kv_cache_dtype": "bfloat16"})
+        device, sm, spec, length = "cuda", gpu.pose(), replace(spec, top_k=2048), 3500
+    batches = {"demo": Batch(random_prompts(spec, length), new_tokens=2)}
+    request = {"messages": [{"role": "user", "content": MESSAGE}], "max_tokens": 6}
+    _, end_of_turn, _ = vocabulary.end_ids(spec.vocabulary)
+    chats = {"free": request, "ended": request | {"logit_bias": {end_of_turn: 100}}}
+    arguments = {"kv_cache_dtype": "bfloat16"}
+    return Scenario(
+        spec, batches, chats, device=device, sm=sm, engine_args=arguments, over_http=True
+    )
 
 
 def _describe_device(scenario):
@@ -81,13 +89,19 @@ def _stage(folder):
     return "generating" if started else "starting the engine"
 
 
-def _show_generation(outcome, completion):
+def _show_engine(outcome):
     for line in outcome.log.splitlines():
         if announcement := re.search(r"\] (glm5_sm120_patch\b.*)", line):
             print("     ", announcement[1])
-    print(f"      After {len(completion.prompt)} prompt tokens it generated {completion.tokens}")
     launches = ", ".join(f"{name} {count}" for name, count in sorted(outcome.launches.items()))
     print(f"      Launches of our Triton kernels: {launches}")
+
+
+def _chats(answers, spec):
+    (free,), (ended,) = (answers[name]["choices"] for name in ("free", "ended"))
+    print(f"      user: {MESSAGE!r}\n      assistant: {free['message']['content']!r}")
+    print(f"      Pushed to say {vocabulary.ENDS[1]}, it finishes with {ended['finish_reason']!r}")
+    return ended["stop_reason"] == vocabulary.end_ids(spec.vocabulary)[1]
 
 
 def _agrees(model, device, completion):

@@ -118,4 +118,7 @@ def _load_target(entry: Entry) -> None:
 
 def _unwrap(entry: Entry) -> None:
     while entry.originals:
-        setattr(*entry.originals.pop())
+        parent, name, original = entry.originals.pop()
+        # Another package may have wrapped ours since, and would lose its own hook.
+        if isinstance(vars(parent).get(name), wrapt.FunctionWrapper):
+            setattr(parent, name, original)

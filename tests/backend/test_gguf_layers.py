@@ -1,41 +1,145 @@
-"""Mixed types, strided inputs, padding and large batches, on the plugin's kernels."""
+"""Our packed layers against dequantised weights: mixed types, ranks, padding and torch.compile."""
 
-import json
-import os
-import subprocess
-import sys
-from pathlib import Path
+from types import SimpleNamespace
 
+import gguf
+import numpy
 import pytest
-from harness import loopback
-from harness.gguf_models import installs
+import torch
+from harness.gguf_models import blocks
 
-TESTS = Path(__file__).parents[1]
-# Last on the path: the other folders in tests/ would hide real packages.
-PROGRAM = (
-    f"import runpy, sys; sys.path.append({str(TESTS)!r});"
-    "runpy.run_module('backend.gguf_layer_errors', run_name='__main__')"
-)
+from glm5_sm120_patch.backend.gguf import shares, workload
+from glm5_sm120_patch.backend.gguf.experts import PackedExperts
+from glm5_sm120_patch.backend.gguf.linear import PackedLinear
+from glm5_sm120_patch.checkpoint.gguf.header import Tensor
+from glm5_sm120_patch.core.errors import Refusal
+
+WIDTH, EXPERTS, ROUTES, TOKENS = 256, 4, 2, 3
+LIMIT = 0.02  # a few roundings to bf16
+
+
+@pytest.fixture
+def stored(tmp_path, device):
+    """Writes a square tensor of each type, and returns them with their values."""
+
+    def one(number, type_name, stack):
+        kind, path = gguf.GGMLQuantizationType[type_name], tmp_path / f"{number}-{type_name}"
+        matrix = numpy.random.default_rng(number).normal(0, WIDTH**-0.5, (*stack, WIDTH, WIDTH))
+        data = blocks.like(matrix.astype(numpy.float32), kind, path.name)
+        data.tofile(path)
+        plain = torch.from_numpy(gguf.dequantize(data, kind)).to(device)
+        return Tensor(path.name, kind, matrix.shape, path, 0), plain
+
+    return lambda types, *stack: zip(
+        *(one(number, name, stack) for number, name in enumerate(types)), strict=True
+    )
+
+
+def built(method, device, *sizes, expert_map=None):
+    layer = torch.nn.Module()
+    layer.tp_rank, layer.tp_size, layer.expert_map, layer.quant_method = 0, 1, expert_map, method
+    with torch.device(device):
+        method.create_weights(layer, *sizes)
+    for store in method.stores:
+        shares.fill(layer, store)
+    return layer
+
+
+def experts_of(tensors, device, places=None, rank=0, ranks=1):
+    method = PackedExperts(SimpleNamespace(tp_rank=rank, tp_size=ranks), list(tensors))
+    held = EXPERTS if places is None else sum(place >= 0 for place in places)
+    expert_map = places and torch.tensor(places)
+    return built(method, device, held, WIDTH, WIDTH // ranks, expert_map=expert_map)
+
+
+def run(layer, *inputs, traced=False):
+    def apply(*inputs):
+        return layer.quant_method.apply(layer, *inputs)
+
+    if traced:  # as the legacy model class is, which allows no graph break
+        torch.compiler.reset()
+        torch._dynamo.mark_dynamic(inputs[0], 0)
+        apply = torch.compile(apply, backend="aot_eager", fullgraph=True)
+    return apply(*inputs).float()
+
+
+def strided_input(device):
+    torch.manual_seed(0)
+    return torch.randn(TOKENS, 2 * WIDTH, device=device).bfloat16()[:, :WIDTH]
+
+
+def error(got, expected):
+    return ((got - expected).norm(dim=1) / expected.norm(dim=1)).max()
+
+
+@pytest.mark.parametrize("traced", [False, True])
+@pytest.mark.parametrize(("types", "launches"), [(["Q4_K", "Q4_K"], 1), (["IQ4_XS", "Q8_0"], 2)])
+def test_a_fused_layer_takes_a_launch_for_each_type(stored, device, types, launches, traced):
+    tensors, plain = stored(types)
+    layer, x = built(PackedLinear(list(tensors)), device, WIDTH, [WIDTH] * 2), strided_input(device)
+    assert len(layer.quant_method.stores) == launches
+    assert error(run(layer, x, traced=traced), x.float() @ torch.cat(plain).T) < LIMIT
+
+
+def test_a_layer_reads_the_parameter_that_it_has_now(stored, device):
+    tensors, (plain,) = stored(["Q4_K"])
+    layer, x = built(PackedLinear(list(tensors)), device, WIDTH, [WIDTH]), strided_input(device)
+    run(layer, x)
+    earlier, layer.blocks_0 = layer.blocks_0, torch.nn.Parameter(layer.blocks_0.clone(), False)
+    earlier.zero_()
+    assert error(run(layer, x), x.float() @ plain.T) < LIMIT
 
 
 @pytest.mark.parametrize(
-    ("device", "compiled", "limit"),
+    ("ranks", "traced"),
     [
-        pytest.param("cpu", "0", 0.02, marks=pytest.mark.slow),
-        # The compiled kernels round activations to 8 bits. Types with an offset magnify that,
-        # to 0.09 in the worst of 8,192 rows.
-        pytest.param("cuda", "1", 0.12, marks=pytest.mark.gpu),
-        pytest.param("cuda", "0", 0.03, marks=pytest.mark.gpu),
+        ([{}], True),
+        ([{"rank": 0, "ranks": 2}, {"rank": 1, "ranks": 2}], False),
+        ([{"places": [0, 1, -1, -1]}, {"places": [-1, -1, 0, 1]}], False),
+        ([{"places": [0, -1, 1, -1]}, {"places": [-1, 0, -1, 1]}], False),
     ],
+    ids=["traced", "by column", "by expert", "round robin"],
 )
-def test_packed_layers_agree_with_dequantised_ones(device, compiled, limit, tmp_path):
-    path = os.pathsep.join(filter(None, [installs.plugin(), os.environ.get("PYTHONPATH")]))
-    settings = loopback.ENVIRONMENT | {"PYTHONPATH": path, "VLLM_GGUF_USE_CUDA": compiled}
-    command = [sys.executable, "-c", PROGRAM, device, tmp_path]
-    subprocess.run(command, env=os.environ | settings, check=True)
-    report = json.loads((tmp_path / "errors.json").read_text())
-    if compiled == "1" and not report["is_compiled"]:
-        pytest.skip(installs.NO_COMPILED_KERNELS)
-    errors = report["errors"]
-    assert errors
-    assert {case: error for case, error in errors.items() if not error < limit} == {}
+def test_the_ranks_experts_add_up_and_padding_adds_nothing(stored, device, ranks, traced):
+    tensors, (gate, up, down) = stored(["IQ4_XS", "Q4_K", "Q8_0"], EXPERTS)
+    x, weights = strided_input(device), torch.rand(TOKENS, ROUTES, device=device) + 0.1
+    ids = torch.tensor([[0, 3], [2, 1], [-1, -1]], device=device)
+    each = torch.nn.functional.silu(x.float() @ gate.mT) * (x.float() @ up.mT) @ down.mT
+    routed = each.transpose(0, 1).take_along_dim(ids.clamp(min=0)[..., None], 1)
+    for tensor in (weights, ids):
+        torch._dynamo.mark_dynamic(tensor, 0)
+    layers = [experts_of(tensors, device, **rank) for rank in ranks]
+    got = sum(run(layer, x, weights, ids, None, None, traced=traced) for layer in layers)
+    assert error(got[:-1], (routed * weights[..., None]).sum(1)[:-1]) < LIMIT
+    assert not got[-1].any()
+
+
+def test_a_map_with_more_experts_than_the_file_is_refused(stored, device):
+    tensors, _ = stored(["Q8_0"] * 3, EXPERTS)
+    with pytest.raises(Refusal, match="wants 3 of 5 experts on this rank"):
+        experts_of(tensors, device, places=[0, 1, -1, -1, 2])
+
+
+def test_the_warm_up_takes_each_kind_of_weight_of_target_and_draft_once(
+    stored, device, monkeypatch
+):
+    def linear(type_name):
+        return built(PackedLinear(list(next(stored([type_name])))), device, WIDTH, [WIDTH])
+
+    stack = next(stored(["Q4_K", "Q4_K", "Q6_K"], EXPERTS))
+    target = torch.nn.ModuleList([experts_of(stack, device) for _ in range(2)])
+    target.extend([linear("Q8_0"), linear("Q8_0")])
+    draft = torch.nn.ModuleList([linear("Q8_0"), linear("Q5_K")])
+    config = SimpleNamespace(
+        model_config=SimpleNamespace(
+            dtype=torch.bfloat16, hf_text_config=SimpleNamespace(num_experts_per_tok=ROUTES)
+        ),
+        scheduler_config=SimpleNamespace(max_num_batched_tokens=64),
+        compilation_config=SimpleNamespace(max_cudagraph_capture_size=None),
+    )
+    seen = []
+    monkeypatch.setattr(workload, "models", [target, draft])
+    for module in (workload.linear, workload.experts):
+        monkeypatch.setattr(module, "warm_up", lambda weight, *_: seen.append(weight.type_name))
+    workload.launch_every_variant(config, device)
+    assert sorted(seen) == ["Q4_K", "Q5_K", "Q8_0"]

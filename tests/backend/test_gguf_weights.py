@@ -39,35 +39,42 @@ def test_a_layer_stays_packed_only_if_the_kernels_can_take_all_of_it(write):
     assert on_one.keys() - on_two.keys() == {"model.layers.2.mlp.shared_experts.down_proj"}
 
 
-def held(tensors, shapes, rank):
-    """What one of two ranks holds of these tensors, dequantised."""
-    layer = torch.nn.Module()
-    parts = [shares.of(t, *shape, rank, 2) for t, shape in zip(tensors, shapes, strict=True)]
-    matrices = []
-    for store in shares.allocate(layer, "blocks", parts):
-        shares.fill(layer, store)
-        blocks = getattr(layer, store.name).numpy()
-        matrices.append(torch.from_numpy(gguf.dequantize(blocks, Kind(store.kind))))
-    return torch.cat(matrices, -2)
+def test_a_rank_dequantises_only_its_own_rows(write, monkeypatch):
+    found = header.read(*write())
+    weights = {weight.name: weight for weight in layout.target(metadata.config_of(found))}
+    decoded, dequantize = [], gguf.dequantize
+
+    def counting(*arguments):
+        result = dequantize(*arguments)
+        decoded.append(result.size)
+        return result
+
+    monkeypatch.setattr(gguf, "dequantize", counting)
+    for name in ("lm_head.weight", "model.layers.0.self_attn.kv_b_proj.weight"):
+        ((_, whole),) = values.as_in_checkpoint(found, weights[name], torch.float32)
+        decoded.clear()
+        rows = range(len(whole) // 2, len(whole))
+        ((_, part),) = values.as_in_checkpoint(found, weights[name], torch.float32, rows)
+        assert torch.equal(part[rows.start :], whole[rows.start :])
+        assert sum(decoded) == whole.numel() // 2
+
+
+def held(tensor, shape, rank):
+    """What one of two ranks holds of this tensor, dequantised."""
+    blocks = shares.of(tensor, *shape, rank, 2).blocks().contiguous()
+    return torch.from_numpy(gguf.dequantize(blocks.numpy(), tensor.kind))
 
 
 @pytest.mark.parametrize(
-    ("names", "split"),
-    [
-        (["blk.0.attn_q_a", "blk.0.attn_kv_a_mqa"], None),
-        (["blk.0.attn_output"], -1),
-        (["blk.1.ffn_gate_exps", "blk.1.ffn_up_exps"], -2),
-        (["blk.2.ffn_gate_exps", "blk.2.ffn_up_exps"], -2),
-    ],
+    ("name", "split"),
+    [("blk.0.attn_q_a", None), ("blk.0.attn_output", -1), ("blk.2.ffn_gate_exps", -2)],
 )
-def test_each_rank_holds_its_own_share(write, small_tensors, names, split):
-    found = header.read(*write())
-    tensors = [found.tensors[f"{name}.weight"] for name in names]
-    wholes = [torch.from_numpy(gguf.dequantize(*small_tensors[t.name])) for t in tensors]
+def test_each_rank_holds_its_own_share(write, small_tensors, name, split):
+    tensor = header.read(*write()).tensors[f"{name}.weight"]
+    whole = torch.from_numpy(gguf.dequantize(*small_tensors[tensor.name]))
     for rank in (0, 1):
-        parts = [whole.chunk(2, split)[rank] if split else whole for whole in wholes]
-        shapes = [part.shape[-2:] for part in parts]
-        assert torch.equal(held(tensors, shapes, rank), torch.cat(parts, -2))
+        part = whole.chunk(2, split)[rank] if split else whole
+        assert torch.equal(held(tensor, part.shape[-2:], rank), part)
 
 
 @pytest.mark.parametrize("shape", [(256, 128), (64, 256), (128, 128)])
@@ -83,8 +90,8 @@ def test_host_memory_follows_the_largest_tensor_and_not_the_file(tmp_path):
     first.shard.touch()
     os.truncate(first.shard, len(tensors) * first.size)
     layer = torch.nn.Module()
-    (store,) = shares.allocate(layer, "blocks", [shares.of(first, *first.shape, 0, 1)])
-    layer.blocks_0.zero_()  # it stands for the GPU's memory
+    store = shares.allocate(layer, "blocks", [shares.of(first, *first.shape, 0, 1)])
+    layer.blocks.zero_()  # it stands for the GPU's memory
     before, samples = resident_bytes(), []
     for tensor in tensors.values():
         shares.fill(layer, store._replace(shares=[shares.of(tensor, *tensor.shape, 0, 1)]))

@@ -6,33 +6,49 @@ import gguf
 import numpy
 import pytest
 
+from glm5_sm120_patch.checkpoint.gguf import header
 from glm5_sm120_patch.core import host
 from glm5_sm120_patch.core.errors import Refusal
-from glm5_sm120_patch.planning import gguf as gguf_plan
+from glm5_sm120_patch.planning import ranks
+from glm5_sm120_patch.planning.gguf import checks, plan
 
 Kind = gguf.GGMLQuantizationType
 ONES = numpy.ones(256, numpy.float32), Kind.F32
 
 
 @pytest.fixture
-def start(small):
-    """The plan's check of an engine with this file."""
+def engine(small):
+    """As much of a VllmConfig as the plan reads."""
 
-    def start(path, config=(), model=(), parallel=(), draft=None, **others):
-        settings = {"quantization": "gguf", "model": "original", "model_weights": str(path)}
+    def engine(path, config=(), model=(), parallel=(), draft=None, **others):
+        settings = {"quantization": None, "model": "original", "model_weights": str(path)}
         hf_config = SimpleNamespace(**small.config() | dict(config))
-        ranks = {"tensor_parallel_size": 1, "data_parallel_size": 1, "enable_expert_parallel": 0}
-        engine = {
-            "model_config": SimpleNamespace(**settings | dict(model), hf_text_config=hf_config),
-            "parallel_config": SimpleNamespace(**ranks | dict(parallel)),
-            "load_config": SimpleNamespace(load_format="gguf"),
+        split = {"tensor_parallel_size": 1, "data_parallel_size": 1}
+        split |= {"enable_expert_parallel": False, "enable_eplb": False}
+        fields = {
+            "model_config": SimpleNamespace(
+                **settings | dict(model), hf_text_config=hf_config, tokenizer="/tokenizer"
+            ),
+            "parallel_config": SimpleNamespace(**split | dict(parallel)),
             "lora_config": None,
             "speculative_config": draft
             and SimpleNamespace(
                 method=draft[0], draft_model_config=SimpleNamespace(model=draft[1])
             ),
         }
-        return gguf_plan.checked_header(SimpleNamespace(**engine | others))
+        return SimpleNamespace(**fields | others)
+
+    return engine
+
+
+@pytest.fixture
+def start(engine):
+    """The plan's check of an engine with this file."""
+
+    def start(path, **settings):
+        found = header.read(path)
+        checks.check_engine(engine(path, **settings), found, str(path))
+        return found
 
     return start
 
@@ -43,13 +59,6 @@ def test_any_shard_stands_for_the_whole_model(start, write, small_tensors):
         found = start(shard, draft=("mtp", "original"))
         assert found.shards == tuple(shards)
         assert found.tensors.keys() == small_tensors.keys()
-
-
-def test_an_engine_without_the_plugin_is_told_to_install_it():
-    model = SimpleNamespace(model="model.gguf", quantization=None)
-    engine = SimpleNamespace(model_config=model, load_config=SimpleNamespace(load_format="auto"))
-    with pytest.raises(Refusal, match=r"pip install .*vllm-gguf-plugin"):
-        gguf_plan.add_to({}, engine)
 
 
 @pytest.mark.parametrize(
@@ -117,7 +126,7 @@ def test_the_config_of_another_model_is_refused(start, write, config, cause):
 
 
 @pytest.mark.parametrize(
-    ("engine", "cause"),
+    ("flags", "cause"),
     [
         (
             {"parallel": {"tensor_parallel_size": 2}},
@@ -125,16 +134,15 @@ def test_the_config_of_another_model_is_refused(start, write, config, cause):
         ),
         ({"parallel": {"data_parallel_size": 2}}, "--data-parallel-size is not"),
         ({"lora_config": object()}, "--enable-lora is not"),
-        ({"model": {"quantization": "fp8"}}, "--quantization fp8 is not"),
-        ({"load_config": SimpleNamespace(load_format="dummy")}, "--load-format dummy is not"),
-        ({"model": {"model_weights": "owner/model:Q4_K_M"}}, "not a file on this machine"),
+        ({"parallel": {"enable_eplb": True}}, "--enable-eplb is not"),
+        ({"model": {"quantization": "fp8"}}, "a quantization_config in --hf-overrides is not"),
         ({"draft": ("eagle3", "elsewhere")}, "a draft other than"),
         ({"draft": ("mtp", "elsewhere")}, "a draft other than"),
     ],
 )
-def test_flags_that_a_gguf_file_cannot_serve(start, write, engine, cause):
+def test_flags_that_a_gguf_file_cannot_serve(start, write, flags, cause):
     with pytest.raises(Refusal, match=cause):
-        start(*write(), **engine)
+        start(*write(), **flags)
 
 
 def test_batch_invariance_is_refused(start, write, monkeypatch):
@@ -143,13 +151,33 @@ def test_batch_invariance_is_refused(start, write, monkeypatch):
         start(*write())
 
 
-def test_a_vllm_with_a_gguf_loader_of_its_own_is_refused(start, write, monkeypatch):
+def test_expert_parallelism_needs_no_split_of_an_experts_blocks(start, write):
+    (path,) = write()
+    parallel = {"tensor_parallel_size": 2, "enable_expert_parallel": True}
+    assert start(path, parallel=parallel, draft=("mtp", "original")).shards == (path,)
+
+
+def test_a_vllm_with_a_gguf_loader_of_its_own_is_refused(engine, monkeypatch):
     monkeypatch.setattr(host, "source_of", lambda module: "code" * module.endswith("gguf_loader"))
     with pytest.raises(Refusal, match=r"Upgrade to vLLM 0\.24"):
-        start(*write())
+        plan.add_to({}, engine("model.gguf"))
 
 
 def test_the_plan_tells_two_quantisations_apart(start, write):
     plain = {"blk.0.ffn_up.weight": (numpy.zeros((256, 256), numpy.float32), Kind.F32)}
     digests = [start(write(**how)[0]).digest for how in ({}, {"tensors_a_shard": 25})]
     assert digests[0] == digests[1] != start(*write(plain)).digest
+
+
+def test_a_worker_refuses_another_quantisation(engine, write):
+    (path,) = write()
+    with pytest.raises(Refusal, match="another quantisation than the engine was planned for"):
+        plan.header_for_worker({"gguf": "another digest"}, engine(path))
+
+
+def test_nodes_that_planned_for_different_files_disagree():
+    ours = {"version": "1", "kv_cache_dtype": "bfloat16", "gguf": "one"}
+    theirs = ranks._describe(ours | {"gguf": "another"}).encode()
+    reader = SimpleNamespace(set=lambda *_: None, check=lambda keys: True, get=lambda key: theirs)
+    with pytest.raises(Refusal, match=r"quantisation one.*quantisation another"):
+        ranks.agree(ours, reader, rank=0, ranks=2)

@@ -1,4 +1,4 @@
-"""Routed experts that keep a file's quantised blocks, for the plugin's kernels."""
+"""Routed experts that keep a file's quantised blocks."""
 
 from __future__ import annotations
 
@@ -6,17 +6,17 @@ from typing import Any
 
 import torch
 from vllm.model_executor.layers.fused_moe.fused_moe_method_base import FusedMoEMethodBase
-from vllm_gguf_plugin import ops
-from vllm_gguf_plugin.quantization import fused_moe_gguf
 
-from glm5_sm120_patch.backend.gguf import shares
+from glm5_sm120_patch.backend.gguf import operators, shares
 from glm5_sm120_patch.checkpoint.gguf.header import Tensor
+from glm5_sm120_patch.core.errors import Refusal
 
-# The kernels put each token's experts along an axis of CUDA's grid that ends here.
-_MOST_ROUTES = 65_535
+PARAMETERS = ("gate_blocks", "up_blocks", "down_blocks")
 
 
 class PackedExperts(FusedMoEMethodBase):
+    requires_device_loading = False  # nothing is done after loading
+
     def __init__(self, moe: Any, tensors: list[Tensor]) -> None:
         super().__init__(moe)
         self.tensors = tensors
@@ -30,13 +30,23 @@ class PackedExperts(FusedMoEMethodBase):
         *args: Any,
         **kwargs: Any,
     ) -> None:
-        *gate_and_up, down = self.tensors
-        assert num_experts == down.shape[0], "the plan refuses expert parallelism"
-        inner, place = intermediate_size_per_partition, (self.moe.tp_rank, self.moe.tp_size)
-        first = [shares.of(tensor, inner, hidden_size, *place) for tensor in gate_and_up]
+        total, places = self.tensors[0].shape[0], layer.expert_map
+        # Each expert's place on this rank, or -1 if another rank has it.
+        listed = list(range(total)) if places is None else places.tolist()
+        held = sorted((n for n, place in enumerate(listed) if place >= 0), key=listed.__getitem__)
+        if len(listed) != total or len(held) != num_experts or not held:
+            raise Refusal(
+                f"vLLM wants {num_experts} of {len(listed)} experts on this rank, and "
+                f"{self.tensors[0].name} has {total}. Use plain tensor parallelism."
+            )
+        # Padding is routed to expert -1, which finds the last entry.
+        table = None if places is None else torch.tensor([*listed, -1], dtype=torch.int32)
+        layer.register_buffer("place_of_expert", table, persistent=False)
+        inward = intermediate_size_per_partition, hidden_size
+        sizes, split = (inward, inward, inward[::-1]), (self.moe.tp_rank, self.moe.tp_size)
         self.stores = [
-            *shares.allocate(layer, "gate_up_blocks", first),
-            *shares.allocate(layer, "down_blocks", [shares.of(down, hidden_size, inner, *place)]),
+            shares.allocate(layer, name, [shares.of(tensor, *size, *split)], held)
+            for name, tensor, size in zip(PARAMETERS, self.tensors, sizes, strict=True)
         ]
 
     def get_fused_moe_quant_config(self, layer: Any) -> None:
@@ -51,29 +61,7 @@ class PackedExperts(FusedMoEMethodBase):
         shared_experts: Any,  # vLLM runs them itself
         shared_experts_input: Any,
     ) -> torch.Tensor:
-        # vLLM routes padding to expert -1, which the kernels would look for before their weights.
-        experts = topk_ids.clamp(min=0).to(torch.int32)
-        step = _MOST_ROUTES // experts.shape[1]
-        inputs = (tensor.contiguous().split(step) for tensor in (x, topk_weights, experts))
-        parts = [self._run(layer, *chunk) for chunk in zip(*inputs, strict=True)]
-        return torch.cat(parts) if len(parts) > 1 else parts[0]
-
-    def _run(
-        self, layer: Any, x: torch.Tensor, weights: torch.Tensor, experts: torch.Tensor
-    ) -> torch.Tensor:
-        *first, down = ((getattr(layer, store.name), store.kind) for store in self.stores)
-        # The plugin's whole layer needs gate and up in one type, and sorts the routes only once.
-        sorted_alike = {ops.ggml_moe_get_block_size(kind) for _, kind in (*first, down)}
-        if len(first) == len(sorted_alike) == 1:
-            ((gate_up, kind),) = first
-            return fused_moe_gguf(x, gate_up, down[0], weights, experts, kind, down[1], "silu")
-        gate, up = torch.cat([_project(x, experts, *part) for part in first], -1).chunk(2, -1)
-        out = _project(torch.nn.functional.silu(gate) * up, experts.view(-1, 1), *down)
-        return (out.unflatten(0, experts.shape) * weights[..., None]).sum(1).to(x.dtype)
-
-
-def _project(
-    x: torch.Tensor, experts: torch.Tensor, blocks: torch.Tensor, kind: int
-) -> torch.Tensor:
-    """A row for each of each token's experts."""
-    return ops.ggml_moe_a8_vec(x, blocks, experts, experts.shape[1], kind, blocks.shape[1], len(x))
+        table = layer.place_of_expert
+        ids = topk_ids.to(torch.int32) if table is None else table[topk_ids]
+        weights = [store.weight(layer) for store in self.stores]
+        return operators.experts(x, weights, topk_weights.float(), ids)

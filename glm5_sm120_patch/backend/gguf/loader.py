@@ -2,70 +2,98 @@
 
 from __future__ import annotations
 
+import functools
 import re
 from collections.abc import Collection, Iterator
 from typing import Any
 
 import torch
-from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMethod
+from tqdm import tqdm
+from vllm.model_executor.model_loader import register_model_loader
 from vllm.model_executor.model_loader.base_loader import BaseModelLoader
-from vllm_gguf_plugin.quantization import GGUFConfig
+from vllm.model_executor.model_loader.weight_utils import enable_tqdm
 
-from glm5_sm120_patch.backend.gguf import shares, values
-from glm5_sm120_patch.backend.gguf.experts import PackedExperts
-from glm5_sm120_patch.backend.gguf.linear import PackedLinear
+from glm5_sm120_patch.backend.gguf import offload, shares, values, workload
+from glm5_sm120_patch.backend.gguf.quantization import PackedConfig, packed_layers
 from glm5_sm120_patch.checkpoint.gguf import layout, metadata, packing
 from glm5_sm120_patch.checkpoint.gguf.header import Header
 from glm5_sm120_patch.core.errors import Refusal, some_of
-from glm5_sm120_patch.shim.patch import shadowed
 
 _LAYER = re.compile(r"model\.layers\.\d+\.")
+# Whole lines, because a worker's output is a log that others write to as well.
+_PROGRESS = "Loading GGUF weights: {percentage:3.0f}% in {elapsed}, {remaining} left\n"
+
+
+def install(vllm_config: Any, header: Header) -> None:
+    """Have vLLM load this engine's models from the file. A process holds one engine's at a time."""
+    _register(vllm_config.load_config.load_format)
+    Loader.header = header
+    workload.models.clear()
+
+
+@functools.cache
+def _register(load_format: str) -> None:
+    register_model_loader(load_format)(Loader)
 
 
 class Loader(BaseModelLoader):
-    def __init__(self, load_config: Any, header: Header, is_draft: bool, tp: int) -> None:
-        super().__init__(load_config)
-        config = metadata.config_of(header)
-        self.header = header
-        self.weights = layout.draft(config) if is_draft else layout.target(config)
-        self.packed = packing.layers(header, self.weights, tp)
+    header: Header
 
     def download_model(self, model_config: Any) -> None:
-        """The plan takes only local files."""
+        """The file was downloaded when its header was read."""
 
-    def load(self, vllm_config: Any, model_config: Any, prefix: str) -> torch.nn.Module:
-        with shadowed(GGUFConfig, "get_quant_method", self._method_for):
-            return self.load_model(vllm_config, model_config, prefix)
-
-    def _method_for(self, layer: Any, prefix: str) -> Any:
-        tensors = self.packed.get(prefix.replace(".mtp_block.", "."))
-        if isinstance(layer, LinearBase):
-            return PackedLinear(tensors) if tensors else UnquantizedLinearMethod()
-        return PackedExperts(layer.moe_config, tensors) if tensors else None
+    def load_model(self, vllm_config: Any, model_config: Any, prefix: str = "") -> torch.nn.Module:
+        parallel = vllm_config.parallel_config
+        split = parallel.tensor_parallel_size, parallel.enable_expert_parallel
+        packed = packing.layers(self.header, self._weights_of(model_config), *split)
+        vllm_config.quant_config = PackedConfig(packed)
+        with offload.experts_first():
+            model = super().load_model(vllm_config, model_config, prefix)
+        workload.models.add(model)
+        return model
 
     def load_weights(self, model: Any, model_config: Any) -> None:
         unset = dict(model.named_parameters())
-        wanted = [weight for weight in self.weights if _is_held(weight, unset)]
-        taken = set()
-        for name, layer in model.named_modules():
-            method = vars(layer).get("quant_method")
-            for store in method.stores if isinstance(method, PackedLinear | PackedExperts) else ():
+        stores = {
+            f"{name}.{store.name}": (layer, store)
+            for name, layer in packed_layers(model).items()
+            for store in layer.quant_method.stores
+        }
+        taken = {share.tensor.name for _, store in stores.values() for share in store.shares}
+        rest = [
+            weight
+            for weight in self._weights_of(model_config)
+            if _is_held(weight, unset) and taken.isdisjoint(weight.tensors)
+        ]
+        sizes = {name: parameter.nbytes for name, parameter in unset.items()}
+        with self._progress(sum(sizes.values())) as progress:
+            for name, (layer, store) in stores.items():
                 shares.fill(layer, store)
-                taken |= {share.tensor.name for share in store.shares}
-                del unset[f"{name}.{store.name}"]
-        rest = [weight for weight in wanted if taken.isdisjoint(weight.tensors)]
-        loaded = model.load_weights(self._stream(rest, model_config.dtype))
+                del unset[name]
+                progress.update(sizes[name])
+            loaded = model.load_weights(self._stream(model, rest, model_config.dtype))
+            progress.update(sum(sizes[name] for name in unset))
         if missing := sorted(unset.keys() - loaded):
             raise Refusal(
                 f"nothing in {self.header.shards[0]} filled {some_of(missing, shown=6)}, so the "
-                "model would give wrong tokens. Use the original config.json and a tested vLLM."
+                "model would give wrong tokens. Use the file's own config and a tested vLLM."
             )
 
+    def _weights_of(self, model_config: Any) -> list[layout.Weight]:
+        is_draft = model_config.hf_config.model_type.endswith("_mtp")
+        return (layout.draft if is_draft else layout.target)(metadata.config_of(self.header))
+
+    def _progress(self, total: int) -> Any:
+        is_shown = enable_tqdm(self.load_config.use_tqdm_on_load)
+        return tqdm(total=total, bar_format=_PROGRESS, mininterval=5, disable=not is_shown)
+
     def _stream(
-        self, weights: list[layout.Weight], dtype: torch.dtype
+        self, model: Any, weights: list[layout.Weight], dtype: torch.dtype
     ) -> Iterator[tuple[str, torch.Tensor]]:
+        layers = {name.replace(".mtp_block.", "."): each for name, each in model.named_modules()}
         for weight in weights:
-            yield from values.as_in_checkpoint(self.header, weight, dtype)
+            rows = _rows_read_by(layers, weight)
+            yield from values.as_in_checkpoint(self.header, weight, dtype, rows)
 
 
 def _is_held(weight: layout.Weight, parameters: Collection[str]) -> bool:
@@ -76,3 +104,15 @@ def _is_held(weight: layout.Weight, parameters: Collection[str]) -> bool:
     if layer is None or weight.module.endswith(".head"):
         return weight.name in parameters
     return any(name.startswith(layer[0]) for name in parameters)
+
+
+def _rows_read_by(layers: dict[str, Any], weight: layout.Weight) -> range | None:
+    """Return this rank's rows of the large weights that are dequantised, and None for others."""
+    is_embedding = weight.module.endswith(".embed_tokens")
+    layer: Any = layers.get("model.embed_tokens" if is_embedding else weight.module)
+    if indices := getattr(layer, "shard_indices", None):
+        return range(indices.org_vocab_start_index, indices.org_vocab_end_index)
+    if layer is not None and weight.module.endswith(".kv_b_proj"):
+        rows = layer.output_size_per_partition
+        return range(layer.tp_rank * rows, (layer.tp_rank + 1) * rows)
+    return None

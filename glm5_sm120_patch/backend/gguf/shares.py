@@ -3,70 +3,79 @@
 from __future__ import annotations
 
 import itertools
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 
 from glm5_sm120_patch.backend.gguf import values
-from glm5_sm120_patch.checkpoint.gguf import packing
 from glm5_sm120_patch.checkpoint.gguf.header import Tensor
 from glm5_sm120_patch.core.errors import Refusal
-
-# The compiled Q2_K and Q3_K kernels load two blocks at a time, even from a last row of one.
-_SPARE_BYTES = 256
+from glm5_sm120_patch.core.ggml_types import TYPES
+from glm5_sm120_patch.kernels.ggml.weight import Weight
 
 
 class Share(NamedTuple):
     tensor: Tensor
     first_row: int
     rows: int
-    first_byte: int
-    row_bytes: int
+    first_column: int
+    columns: int
+
+    def blocks(self) -> torch.Tensor:
+        """A view of the file, of which nothing has been read yet."""
+        rows = values.blocks(self.tensor).narrow(-2, self.first_row, self.rows)
+        return rows.narrow(-1, *map(self.tensor.bytes_of, (self.first_column, self.columns)))
 
 
 class Store(NamedTuple):
-    """A parameter: shares of one type, one below the other."""
+    """A parameter that holds shares of one type, one below the other."""
 
     name: str
-    kind: int
-    shares: list[Share]
+    type_name: str
+    shape: tuple[int, ...]
+    shares: Sequence[Share]
+    experts: Sequence[int] | None
+    """The file's number for each expert of the stack, or None for a single matrix."""
+
+    def weight(self, layer: torch.nn.Module) -> Weight:
+        """Look the bytes up anew, because offloading replaces them."""
+        return Weight(getattr(layer, self.name), self.type_name, self.shape)
 
 
 def of(tensor: Tensor, rows: int, columns: int, rank: int, ranks: int) -> Share:
-    """The part that a layer of this size holds: all of it, some rows, or some columns."""
+    """Return the part that a layer of this size holds: all of it, some rows, or some columns."""
     whole = tensor.shape[-2:]
     splits = [(rows, columns), (rows * ranks, columns), (rows, columns * ranks)]
-    if whole not in splits or columns % packing.COLUMN_STEP:
+    if whole not in splits or columns % TYPES[tensor.kind.name].block_values:
         raise Refusal(
             f"vLLM wants {rows} x {columns} of {tensor.name} on each of {ranks} ranks, and its "
             f"{whole[0]} x {whole[1]} cannot be split so. Use plain tensor parallelism."
         )
-    row_bytes = tensor.bytes_of(columns)
     first_row = 0 if rows == whole[0] else rank * rows
-    first_byte = 0 if columns == whole[1] else rank * row_bytes
-    return Share(tensor, first_row, rows, first_byte, row_bytes)
+    first_column = 0 if columns == whole[1] else rank * columns
+    return Share(tensor, first_row, rows, first_column, columns)
 
 
-def allocate(layer: torch.nn.Module, name: str, shares: list[Share]) -> list[Store]:
-    """A fused layer's parts can differ in type, and a kernel takes one type."""
-    stores: list[Store] = []
-    for kind, run in itertools.groupby(shares, lambda share: share.tensor.kind):
-        store = Store(f"{name}_{len(stores)}", int(kind), list(run))
-        first, rows = store.shares[0], sum(share.rows for share in store.shares)
-        shape = torch.Size((*first.tensor.shape[:-2], rows, first.row_bytes))
-        data = torch.empty(shape.numel() + _SPARE_BYTES, dtype=torch.uint8)[:-_SPARE_BYTES]
-        data = data.view(shape)
-        layer.register_parameter(store.name, torch.nn.Parameter(data, requires_grad=False))
-        stores.append(store)
-    return stores
+def allocate(
+    layer: torch.nn.Module, name: str, shares: Sequence[Share], experts: Sequence[int] | None = None
+) -> Store:
+    """Give the layer an unfilled parameter, on the default device."""
+    stack = () if experts is None else (len(experts),)
+    shape = (*stack, sum(share.rows for share in shares), shares[0].columns)
+    store = Store(name, shares[0].tensor.kind.name, shape, shares, experts)
+    data = Weight.empty(store.type_name, shape).data
+    layer.register_parameter(name, torch.nn.Parameter(data, requires_grad=False))
+    return store
 
 
 def fill(layer: torch.nn.Module, store: Store) -> None:
-    parts = getattr(layer, store.name).data.split([share.rows for share in store.shares], -2)
-    for part, share in zip(parts, store.shares, strict=True):
-        source = values.blocks(share.tensor).narrow(-2, share.first_row, share.rows)
-        source = source.narrow(-1, share.first_byte, share.row_bytes)
-        # An expert at a time: a strided copy to the GPU is staged whole, on both sides.
-        pairs = zip(part, source, strict=True) if part.dim() == 3 else [(part, source)]
-        for into, matrix in pairs:
-            into.copy_(matrix)
+    weight, parts = store.weight(layer), [share.blocks() for share in store.shares]
+    if store.experts is None:
+        weight.fill(torch.cat(parts) if len(parts) > 1 else parts[0])
+        return
+    (stack,) = parts
+    # Experts that are neighbours in the file go together.
+    for _, group in itertools.groupby(enumerate(store.experts), lambda pair: pair[1] - pair[0]):
+        (place, number), *rest = group
+        weight.fill(stack[number : number + 1 + len(rest)], first_expert=place)

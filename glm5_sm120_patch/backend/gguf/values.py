@@ -23,27 +23,45 @@ def blocks(tensor: Tensor) -> torch.Tensor:
 
 
 def as_in_checkpoint(
-    header: Header, weight: Weight, dtype: torch.dtype
+    header: Header, weight: Weight, dtype: torch.dtype, rows: range | None = None
 ) -> Iterator[tuple[str, torch.Tensor]]:
-    """Undo the converter. Quantised tensors become `dtype`, and the others keep theirs."""
+    """Undo the converter. Quantised tensors become `dtype`, and the others keep theirs.
+
+    vLLM takes its share from a whole tensor. Given `rows`, the others may be left unwritten, so
+    that they are not read and take no memory.
+    """
     tensors = [header.tensors[name] for name in weight.tensors]
     if len(tensors) == 2:
-        keys, values = (_decode(blocks(tensor), tensor, dtype).to(dtype) for tensor in tensors)
-        yield weight.name, torch.cat([keys.transpose(1, 2), values], 1).flatten(0, 1)
+        yield weight.name, _join_heads(tensors, dtype, rows)
     elif ".experts." in weight.name:
         for number, expert in enumerate(blocks(tensors[0])):
             name = weight.name.replace(".experts.", f".experts.{number}.")
             yield name, _decode(expert, tensors[0], dtype)
     else:
-        yield weight.name, _decode(blocks(tensors[0]), tensors[0], dtype)
+        yield weight.name, _decode(blocks(tensors[0]), tensors[0], dtype, rows)
 
 
-def _decode(raw: torch.Tensor, tensor: Tensor, dtype: torch.dtype) -> torch.Tensor:
+def _join_heads(tensors: list[Tensor], dtype: torch.dtype, rows: range | None) -> torch.Tensor:
+    """Make kv_b_proj from each head's keys, which the file transposes, and its values."""
+    (heads, latent, nope), (_, value, _) = (tensor.shape for tensor in tensors)
+    width = nope + value
+    held = slice(None) if rows is None else slice(rows.start // width, -(-rows.stop // width))
+    keys, values = (_decode(blocks(tensor)[held], tensor, dtype) for tensor in tensors)
+    joined = torch.empty(heads, width, latent, dtype=dtype, device="cpu")
+    joined[held, :nope], joined[held, nope:] = keys.transpose(1, 2), values
+    return joined.flatten(0, 1)
+
+
+def _decode(
+    raw: torch.Tensor, tensor: Tensor, dtype: torch.dtype, rows: range | None = None
+) -> torch.Tensor:
     if tensor.kind.name in _PLAIN:
         return raw.view(_PLAIN[tensor.kind.name])
-    rows, columns = raw.reshape(-1, raw.shape[-1]), tensor.shape[-1]
-    decoded = torch.empty(len(rows), columns, dtype=dtype, device="cpu")
+    matrix, columns = raw.reshape(-1, raw.shape[-1]), tensor.shape[-1]
+    decoded = torch.empty(len(matrix), columns, dtype=dtype, device="cpu")
+    first, end = (0, len(matrix)) if rows is None else (rows.start, rows.stop)
     step = max(_VALUES_AT_ONCE // columns, 1)  # the library works in float32
-    for packed, part in zip(rows.split(step), decoded.split(step), strict=True):
-        part.copy_(torch.from_numpy(gguf.dequantize(packed.numpy(), tensor.kind)))
+    for start in range(first, end, step):
+        part = slice(start, min(start + step, end))
+        decoded[part] = torch.from_numpy(gguf.dequantize(matrix[part].numpy(), tensor.kind))
     return decoded.view(*raw.shape[:-1], columns)

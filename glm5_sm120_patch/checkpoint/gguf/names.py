@@ -2,6 +2,5 @@
 
 import re
 
-PLUGIN_RELEASE = "vllm-gguf-plugin==0.0.5"
 INSTALL = "Run `pip install gguf`."
 SHARD_NAME = re.compile(r"(?P<stem>.*)-(?P<number>\d{5})-of-(?P<count>\d{5})\.gguf", re.IGNORECASE)

@@ -6,7 +6,7 @@ from typing import Any
 from glm5_sm120_patch.core import host, settings
 from glm5_sm120_patch.core.log import logger
 from glm5_sm120_patch.planning import cache_format, decide, flash
-from glm5_sm120_patch.planning import gguf as gguf_plan
+from glm5_sm120_patch.planning.gguf import plan as gguf_plan
 from glm5_sm120_patch.shim import ledger
 from glm5_sm120_patch.shim.patch import Patch, Wrapper, expect_parameters
 from glm5_sm120_patch.shim.plan import Plan, store_plan
@@ -23,16 +23,17 @@ def _plan_engine(wrapped: Any, vllm_config: Any, args: Any, kwargs: Any) -> Any:
     settings.mode()  # the ways in that load no plugin meet a wrong value here
     # vLLM also comes through here for copies and drafts, which keep the plan that they carry.
     is_new_engine = not getattr(vllm_config.model_config, "config_updated", False)
+    if is_new_engine and vllm_config.model_config is not None:
+        gguf_plan.check_is_ours(vllm_config)
     if is_new_engine and decide.is_served_model(vllm_config):
         plan = None
         if decide.is_ours(vllm_config):
             # Each worker requires the rest, because importing their targets may start CUDA.
             ledger.require("backend_selector")
             plan = decide.make_plan(vllm_config)
-            gguf_plan.add_to(plan, vllm_config)
-            if gguf_plan.FEATURE in plan["features"]:
-                # Now: without them the plugin's loader runs, and no worker comes to ask.
-                ledger.require("gguf_loader", "gguf_draft_config")
+            if gguf_plan.is_asked_for(vllm_config):
+                ledger.require("gguf_arguments", "gguf_draft_config")
+                gguf_plan.add_to(plan, vllm_config)
             vllm_config.cache_config.cache_dtype = cache_format.vllm_name(plan["kv_cache_dtype"])
             if flash.FEATURE in plan["features"]:
                 vllm_config.additional_config = (

@@ -5,6 +5,7 @@ from types import ModuleType
 from typing import Any
 
 from glm5_sm120_patch.core.log import logger
+from glm5_sm120_patch.planning import gguf
 from glm5_sm120_patch.shim.patch import Patch, Wrapper, expect_parameters
 from glm5_sm120_patch.shim.plan import plan_of
 
@@ -12,11 +13,15 @@ _SEAM = "Worker.compile_or_warm_up_model"
 
 
 def _compile_ours_first(wrapped: Any, worker: Any, args: Any, kwargs: Any) -> Any:
-    if plan_of(worker.vllm_config):
+    if plan := plan_of(worker.vllm_config):
         from glm5_sm120_patch.backend.warm_up import launch_every_variant
 
         started = time.monotonic()
         launch_every_variant(worker.vllm_config)
+        if gguf.FEATURE in plan["features"]:
+            from glm5_sm120_patch.backend.gguf import workload
+
+            workload.launch_every_variant(worker.vllm_config, worker.device)
         logger.info("glm5_sm120_patch: kernels warmed up in %.1f s.", time.monotonic() - started)
     return wrapped(*args, **kwargs)
 

@@ -3,8 +3,8 @@ from __future__ import annotations
 from types import ModuleType
 from typing import Any
 
-from glm5_sm120_patch.planning import decide
 from glm5_sm120_patch.planning import gguf as gguf_plan
+from glm5_sm120_patch.planning.gguf import launch as launches
 from glm5_sm120_patch.shim.patch import Patch, Wrapper, expect_parameters, shadowed
 
 _SEAM = "EngineArgs.create_speculative_config"
@@ -16,11 +16,10 @@ def _probe(module: ModuleType) -> dict[str, Wrapper]:
 
 
 def _create(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
-    """There is no plan yet, but only we can serve such a model from such a file."""
-    target = args[0] if args else kwargs["target_model_config"]
-    if target.quantization != "gguf" or target.architecture not in decide.ARCHITECTURES:
+    if launches.current.get() is None:  # there is no plan yet
         return wrapped(*args, **kwargs)
-    # From 0.30 the draft would look for a config.json beside the file.
+    target = args[0] if args else kwargs["target_model_config"]
+    # Some releases' drafts would look for a config.json beside the file.
     with shadowed(target, "model_weights", ""):
         return wrapped(*args, **kwargs)
 
@@ -30,7 +29,7 @@ PATCH = Patch(
     target="vllm.engine.arg_utils",
     releases=">=0.24,<0.36",
     reason="Takes the MTP draft's config from where the target's came, not from the GGUF file.",
-    remove_when="vllm-gguf-plugin supports MTP drafts.",
+    remove_when="No supported vLLM takes a draft's config from `model_weights`.",
     probe=_probe,
     is_needed=gguf_plan.is_left_to_plugin,
     feature=gguf_plan.FEATURE,

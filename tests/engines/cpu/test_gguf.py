@@ -3,6 +3,7 @@
 from statistics import fmean
 
 import pytest
+from engines import gguf_checks
 from engines.gguf_scenarios import MIXED, QUICK, SCENARIOS, SUITE, WITH_DRAFTS, on_engines
 from harness.agreement import DRAFT_REGRET_LIMIT, ROUNDING_LIMIT, SHARE_OF_DENSE_LIMIT
 from harness.engine.scenario import random_prompts
@@ -32,11 +33,36 @@ def test_proposals_are_the_reference_drafts(engine, record_property):
     assert quality.regret < DRAFT_REGRET_LIMIT
 
 
-@on_engines(QUICK)
-def test_the_engine_stops_for_what_the_plan_refuses(engine):
-    errors = engine.outcome.succeeded().attempts
-    assert "routed_scaling_factor is 2.5 in the file and 1.0" in errors["another config"]
-    assert "--enable-expert-parallel is not supported with a GGUF" in errors["expert parallel"]
+@on_engines(*(name for name in SCENARIOS if name != "bf16"))
+def test_our_kernels_serve_it_and_the_warm_up_missed_no_variant(engine):
+    for worker in engine.outcome.succeeded().workers:
+        gguf_checks.runs_on_our_kernels(worker)
+        assert worker.has_gguf_plugin == (engine.scenario.overlay is not None)
+        assert worker.variants_missed_by_our_warm_up == []
+    assert "Loading GGUF weights: 100%" in engine.outcome.log
+
+
+@on_engines("served")
+def test_a_chat_stops_at_every_end_of_turn(engine):
+    gguf_checks.chats_stop_at_every_end_of_turn(engine)
+
+
+@on_engines("offload")
+def test_routed_experts_are_offloaded_first(engine):
+    gguf_checks.only_some_experts_are_offloaded(engine.worker)
+
+
+@on_engines("offload-legacy")
+def test_other_weights_follow_once_every_expert_is_offloaded(engine):
+    is_routed = [".experts." in name for name in engine.worker.offloaded]
+    assert sum(is_routed) == 6 < len(is_routed)
+
+
+@on_engines("mxfp4-sized", "sized-legacy")
+def test_the_memory_profile_gives_the_experts_the_largest_batch(engine):
+    """Their scratch follows from the batch's size alone, wherever its tokens are routed."""
+    seen = engine.worker.profiled_tokens
+    assert {seen[name] for name in seen if name.startswith("gguf_experts")} == {48}
 
 
 @on_engines("loses-a-tensor")

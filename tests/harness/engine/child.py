@@ -13,7 +13,8 @@ PORT_FILE, RELEASE_FILE = "port", "released"
 
 
 def main():
-    scenario, result = process.scenario(), {"error": None, "batches": {}, "attempts": {}}
+    scenario = process.scenario()
+    result = {"error": None, "batches": {}, "chats": {}, "attempts": {}}
     # Should the engine hang, the log will say where.
     faulthandler.dump_traceback_later(max(1, scenario["timeout"] - 5))
     try:
@@ -22,6 +23,9 @@ def main():
         for name, batch in scenario["batches"].items():
             print(f"harness: running the batch '{name}'")
             result["batches"][name] = [asdict(c) for c in _play(client, **batch)]
+        for name, request in scenario["chats"].items():
+            print(f"harness: running the chat '{name}'")
+            result["chats"][name] = client.chat(request)
         for name, changes in scenario["attempts"].items():
             print(f"harness: attempting '{name}'")
             result["attempts"][name] = _attempt(scenario, changes)

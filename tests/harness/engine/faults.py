@@ -7,6 +7,7 @@ import os
 import re
 import sys
 import tempfile
+import textwrap
 from functools import partial
 from pathlib import Path
 
@@ -141,6 +142,34 @@ def lose_final_norm():
         wrap_function_wrapper(module, "Loader._stream", stream)
 
 
+def forget_generated_folders():
+    """Start a worker as on another node, which has its own cache and none of the front end's."""
+
+    def load_model(original, worker, args, kwargs):
+        model = worker.vllm_config.model_config
+        for field in ("model", "tokenizer"):
+            setattr(model, field, os.path.join("/absent", Path(getattr(model, field)).name))
+        original(*args, **kwargs)
+        assert Path(model.model, "config.json").is_file()
+
+    @when_imported("vllm.v1.worker.gpu_worker")
+    def _(module):
+        wrap_function_wrapper(module, "Worker.load_model", load_model)
+
+
+def offload_from_cpu():
+    """Have vLLM's offloader take CPU tensors for a card's, and move each to new memory."""
+
+    @when_imported("vllm.model_executor.offloader.uva")
+    def _(uva):
+        source = textwrap.dedent(inspect.getsource(uva.UVAOffloader._maybe_offload_to_cpu))
+        source = re.sub(r"""== (torch.device\("cpu"\)|"cpu")""", "is None", source)
+        exec(source, vars(uva))
+        uva.UVAOffloader._maybe_offload_to_cpu = uva._maybe_offload_to_cpu
+        uva.get_accelerator_view_from_cpu_tensor = uva.torch.clone
+        uva.is_uva_available = lambda: True
+
+
 def read_last_block():
     """As a kernel might that reads a block which it was not given."""
 
@@ -174,6 +203,8 @@ FAULTS = {
     "read_last_block": read_last_block,
     "skip_autotuning": skip_autotuning,
     "empty_triton_cache": empty_triton_cache,
+    "forget_generated_folders": forget_generated_folders,
+    "offload_from_cpu": offload_from_cpu,
     "lose_final_norm": lose_final_norm,
     "skip_dcp_merge": skip_dcp_merge,
     "import_in_front_end": import_in_front_end,

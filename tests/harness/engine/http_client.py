@@ -49,6 +49,10 @@ class Connection:
             text=choice["text"],
         )
 
+    def chat(self, request):
+        body = json.dumps({"model": self.model, "temperature": 0, **request})
+        return json.loads(self._send("POST", "/v1/chat/completions", body))
+
     def metrics(self):
         """Each sample on /metrics by name, summed over its labels."""
         totals = defaultdict(float)

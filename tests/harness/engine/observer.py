@@ -30,6 +30,9 @@ def install(folder):
         ("triton.compiler.compiler", "CompiledKernel.__init__", observer.compile),
         ("torch.cuda.graphs", "CUDAGraph.replay", observer.replay),
         ("vllm.v1.worker.gpu_worker", "Worker.load_model", observer.report_after),
+        ("vllm.v1.worker.gpu_worker", "Worker.determine_available_memory", observer.profile),
+        (PACKAGE + ".kernels", "gguf_linear", observer.multiply),
+        (PACKAGE + ".kernels", "gguf_experts", observer.multiply),
         ("vllm.v1.worker.gpu_worker", "Worker.compile_or_warm_up_model", observer.start_up),
         ("vllm.v1.worker.gpu_worker", "Worker.sample_tokens", observer.report_after),
     ]:
@@ -45,7 +48,7 @@ class _Observer:
         self.folder = folder
         self.launches = Counter()
         self.captured_launches = Counter()
-        self.seconds_in_launches = 0.0
+        self.seconds_in_launches = Counter()
         self.graph_replays = 0
         self.shared_memory = 0
         self.fp8_kernels = set()
@@ -53,13 +56,15 @@ class _Observer:
         self.variants, self.start_up_variants = set(), None
         self.late_compiles = Counter()
         self.mla_warm_up_keys = {}
+        self.offloaded = []
+        self.is_profiling, self.profiled_tokens = False, {}
 
     def launch(self, run, kernel, args, kwargs):
         started = time.monotonic()
         compiled = run(*args, **kwargs)
         module = kernel.fn.__module__
         if module.startswith(KERNELS) and self.start_up_variants is None:
-            self.seconds_in_launches += time.monotonic() - started
+            self.seconds_in_launches[module] += time.monotonic() - started
         if any("float8" in str(getattr(a, "dtype", "")) for a in (*args, *kwargs.values())):
             self.fp8_kernels.add(kernel.fn.__name__)
         if module.startswith(KERNELS) and not kwargs.get("warmup"):
@@ -90,10 +95,26 @@ class _Observer:
         self.graph_replays += 1
         return replay(*args, **kwargs)
 
+    def profile(self, determine, worker, args, kwargs):
+        self.is_profiling = True
+        size = determine(*args, **kwargs)
+        self.is_profiling = False
+        return size
+
+    def multiply(self, operator, _, args, kwargs):
+        x, weight = args[:2]
+        if self.start_up_variants is None:
+            key = f"{operator.__name__} {weight.type_name} {weight.shape}"
+            tokens = len(x) if self.is_profiling else 0
+            self.profiled_tokens[key] = max(tokens, self.profiled_tokens.get(key, 0))
+        return operator(*args, **kwargs)
+
     def start_up(self, warm_up, worker, args, kwargs):
         result = warm_up(*args, **kwargs)
         self.start_up_variants = set(self.variants)
         self.mla_warm_up_keys = _mla_warm_up_keys(worker)
+        parameters = worker.get_model().named_parameters()
+        self.offloaded = [name for name, p in parameters if hasattr(p, "_vllm_is_uva_offloaded")]
         self.launches = Counter(self.captured_launches)  # or a warm-up would pass for serving
         return result
 
@@ -108,7 +129,7 @@ class _Observer:
         import vllm
         from vllm.platforms import current_platform
 
-        package, plugin = map(sys.modules.get, (PACKAGE, "vllm_gguf_plugin.ops"))
+        package, seconds = sys.modules.get(PACKAGE), self.seconds_in_launches
         return Worker(
             vllm=vllm.__version__,
             capability=list(current_platform.get_device_capability()),
@@ -118,12 +139,15 @@ class _Observer:
             status=package and package.status(),
             launches=dict(self.launches),
             captured_launches=dict(self.captured_launches),
-            start_up_seconds=self.seconds_in_launches,
+            start_up_seconds=sum(seconds.values()),
+            gguf_start_up_seconds=sum(seconds[name] for name in seconds if ".ggml." in name),
             graph_replays=self.graph_replays,
             shared_memory=self.shared_memory,
             fp8_kernels=sorted(self.fp8_kernels),
             compiled=list(self.compiled.values()),
-            has_compiled_gguf_kernels=bool(plugin and plugin._CUDA_ENABLED),
+            has_gguf_plugin="vllm_gguf_plugin" in sys.modules,
+            offloaded=self.offloaded,
+            profiled_tokens=self.profiled_tokens,
             late_variants=sorted(self.variants - (self.start_up_variants or set())),
             late_compiles=dict(self.late_compiles),
             mla_warm_up_keys=self.mla_warm_up_keys,

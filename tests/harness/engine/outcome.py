@@ -35,13 +35,17 @@ class Worker:
     launches: dict[str, int]  # by module of glm5_sm120_patch.kernels
     captured_launches: dict[str, int]  # those among them that went into a CUDA graph
     start_up_seconds: float  # spent compiling, loading and launching our kernels
+    gguf_start_up_seconds: float  # the GGUF kernels' part of that
     graph_replays: int
     shared_memory: int  # the most that any of our kernels asked for; 0 in the interpreter
     fp8_kernels: list[str]  # Triton kernels, whoever's, that were launched on an fp8 tensor
     # Every kernel that Triton built or loaded, whoever's: its name, arch, shared bytes and the
     # path of its llir. Empty in the interpreter.
     compiled: list[dict]
-    has_compiled_gguf_kernels: bool  # the plugin silently takes Triton's if these do not load
+    has_gguf_plugin: bool  # whether vllm-gguf-plugin was loaded
+    offloaded: list[str]  # the parameters that are in host memory
+    # For each of the GGUF operators' weights, the most tokens that it got in the memory profile.
+    profiled_tokens: dict[str, int]
     # Variants of our kernels that were first launched after start-up. On a GPU each is a compile.
     late_variants: list[str]
     # How many variants Triton compiled after start-up, whoever's, by "module kernel". GPU only.
@@ -61,6 +65,7 @@ class Outcome:
     seconds: float
     error: str | None
     batches: dict[str, list[Completion]]
+    chats: dict[str, dict]  # the server's answers
     attempts: dict[str, str | None]  # the error that stopped each
     workers: list[Worker]
 

@@ -5,7 +5,6 @@ import os
 from pathlib import Path
 
 from harness import cpu, pose
-from harness.cpu import gguf_ops
 from harness.engine import faults, memory_probe, observer
 
 
@@ -22,7 +21,6 @@ def prepare():
     order = scenario()
     if order["device"] == "cpu":
         cpu.boot(order["sm"], order["interpret_query_kernels"], order["sizes_its_cache"])
-        gguf_ops.install()
     elif order["sm"] is not None:
         pose.on_gpu(order["sm"])
     for name in order["faults"]:

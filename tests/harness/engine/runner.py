@@ -34,7 +34,7 @@ def run(scenario, checkpoint, folder):
     folder.mkdir(parents=True, exist_ok=True)
     for stale in folder.glob("*.json"):
         stale.unlink()
-    order = {**asdict(scenario), "model": str(checkpoint.served.resolve())}
+    order = {**asdict(scenario), "model": scenario.named or str(checkpoint.served.resolve())}
     (folder / "scenario.json").write_text(json.dumps(order))
 
     started = time.monotonic()
@@ -43,7 +43,7 @@ def run(scenario, checkpoint, folder):
     start = Fork if can_fork else _spawn
     process = start(folder, folder / LOG, _environment(scenario, checkpoint, folder))
     ending = _wait_for(process, scenario.timeout)
-    result = {"error": ending, "batches": {}, "attempts": {}}
+    result = {"error": ending, "batches": {}, "chats": {}, "attempts": {}}
     with contextlib.suppress(FileNotFoundError):
         result = json.loads((folder / "result.json").read_text())
     return Outcome(
@@ -53,6 +53,7 @@ def run(scenario, checkpoint, folder):
         batches={
             name: [Completion(**c) for c in batch] for name, batch in result["batches"].items()
         },
+        chats=result["chats"],
         attempts=result["attempts"],
         workers=[Worker(**json.loads(f.read_text())) for f in folder.glob("worker-*.json")],
     )

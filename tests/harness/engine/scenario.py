@@ -21,6 +21,8 @@ class Batch:
 class Scenario:
     model: ModelSpec
     batches: dict[str, Batch] = field(default_factory=dict)  # run in order
+    chats: dict[str, dict] = field(default_factory=dict)  # bodies of chat requests, over HTTP
+    named: str | None = None  # what vLLM is given for the model, if not the checkpoint's path
     device: str = "cpu"  # or "cuda"
     sm: int | None = 120  # None shows a GPU as it is
     release: str = NEW_MODEL_CODE

@@ -7,10 +7,8 @@ import subprocess
 import sys
 from pathlib import Path
 
-from glm5_sm120_patch.checkpoint.gguf.names import PLUGIN_RELEASE
-
+PLUGIN_RELEASE = "vllm-gguf-plugin==0.0.5"
 CACHE = Path(sys.prefix) / "gguf-tools"
-NO_COMPILED_KERNELS = "the plugin's compiled kernels did not load; they need torch 2.13 and CUDA 13"
 
 
 def plugin():

@@ -1,0 +1,58 @@
+"""The calls that one worker's GGUF kernels can get: their scratch memory, and their warm-up."""
+
+from __future__ import annotations
+
+import dataclasses
+import weakref
+from typing import Any
+
+import torch
+
+from glm5_sm120_patch.backend.attention.metadata import most_tokens
+from glm5_sm120_patch.backend.gguf.experts import PackedExperts
+from glm5_sm120_patch.backend.gguf.quantization import packed_layers
+from glm5_sm120_patch.kernels.ggml import experts, linear
+from glm5_sm120_patch.kernels.ggml.weight import Weight
+
+models: weakref.WeakSet[torch.nn.Module] = weakref.WeakSet()
+"""The target and the draft. Releases differ in where their runners keep the draft."""
+
+
+def scratch_bytes(vllm_config: Any) -> int:
+    """Return the most that one layer's calls take, for any size of batch."""
+    top_k = vllm_config.model_config.hf_text_config.num_experts_per_tok
+    tokens = most_tokens(vllm_config)
+    matrices, stacks = _distinct_weights()
+    dense = (linear.scratch_bytes(tokens, weight) for weight in matrices)
+    routed = (experts.scratch_bytes(tokens, top_k, gate) for gate, _, _ in stacks)
+    # Their sum, because vLLM may run the shared expert beside the routed ones.
+    return max(dense, default=0) + max(routed, default=0)
+
+
+def launch_every_variant(vllm_config: Any, device: torch.device) -> None:
+    model, tokens = vllm_config.model_config, most_tokens(vllm_config)
+
+    def on_device(weight: Weight) -> Weight:
+        """Without UVA, an offloaded weight is on the card only while its layer runs."""
+        return dataclasses.replace(weight, data=weight.data.to(device))
+
+    matrices, stacks = _distinct_weights()
+    for weight in matrices:
+        linear.warm_up(on_device(weight), model.dtype, tokens)
+    for stack in stacks:
+        gate, up, down = map(on_device, stack)
+        top_k = model.hf_text_config.num_experts_per_tok
+        experts.warm_up(gate, up, down, model.dtype, top_k, tokens)
+
+
+def _distinct_weights() -> tuple[list[Weight], list[list[Weight]]]:
+    """Return a linear weight, and a layer's gate, up and down, for each type and shape."""
+    matrices, stacks = {}, {}
+    for layer in (layer for model in models for layer in packed_layers(model).values()):
+        weights = [store.weight(layer) for store in layer.quant_method.stores]
+        keys = tuple((weight.type_name, weight.shape) for weight in weights)
+        if isinstance(layer.quant_method, PackedExperts):
+            stacks[keys] = weights
+        else:
+            matrices.update(zip(keys, weights, strict=True))
+    return list(matrices.values()), list(stacks.values())

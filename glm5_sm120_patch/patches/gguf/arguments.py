@@ -1,0 +1,81 @@
+from __future__ import annotations
+
+import os
+from types import ModuleType
+from typing import Any
+
+from glm5_sm120_patch.core import settings
+from glm5_sm120_patch.planning import gguf as gguf_plan
+from glm5_sm120_patch.planning.gguf import launch as launches
+from glm5_sm120_patch.planning.gguf import others
+from glm5_sm120_patch.shim import state
+from glm5_sm120_patch.shim.patch import Mismatch, Patch, Wrapper, expect_call, expect_parameters
+
+_ENGINE, _MODEL = "EngineArgs.create_engine_config", "EngineArgs.create_model_config"
+_OFFLINE = "get_model_path"
+_FIELDS = {
+    *("model", "model_weights", "served_model_name", "revision", "download_dir", "hf_token"),
+    *("tokenizer", "skip_tokenizer_init", "hf_config_path", "config_format", "quantization"),
+    *("load_format", "model_loader_extra_config", "speculative_config"),
+}
+
+
+def _probe(module: ModuleType) -> dict[str, Wrapper]:
+    expect_parameters(module, _ENGINE, "self, usage_context, headless")
+    if not gguf_plan.is_left_to_plugin():
+        return {_ENGINE: _refuse_our_files}
+    expect_parameters(module, _MODEL, "self")
+    expect_parameters(module, _OFFLINE, "model, revision")
+    expect_call(module, _OFFLINE)
+    if missing := _FIELDS - module.EngineArgs.__dataclass_fields__.keys():
+        raise Mismatch(f"the engine arguments {', '.join(sorted(missing))}", "none")
+    return {_ENGINE: _create, _MODEL: _create, _OFFLINE: _keep_name}
+
+
+def _is_on() -> bool:
+    return state.is_active and settings.unchecked_mode() != "off"
+
+
+def _refuse_our_files(wrapped: Any, engine_args: Any, args: Any, kwargs: Any) -> Any:
+    """A release with a GGUF loader of its own would stop at an obscure error."""
+    if _is_on() and launches.is_our_local_file(launches.name_in(engine_args)):
+        gguf_plan.check_release()
+    return wrapped(*args, **kwargs)
+
+
+def _keep_name(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
+    """Offline, vLLM looks every name up as a whole repository, and these are not."""
+    model = args[0] if args else kwargs["model"]
+    names_a_file = ":" in str(model) or str(model).lower().endswith(".gguf")
+    return model if names_a_file and _is_on() else wrapped(*args, **kwargs)
+
+
+def _create(wrapped: Any, engine_args: Any, args: Any, kwargs: Any) -> Any:
+    """Make the engine's config, or the model's alone."""
+    name = launches.name_in(engine_args)
+    if not _is_on() or launches.current.get() or others.is_another_models_folder(name):
+        return wrapped(*args, **kwargs)
+    found = launches.find(engine_args)
+    if found is None:
+        return wrapped(*args, **kwargs)
+    if (architecture := found.architecture()) != launches.ARCHITECTURE:
+        return others.configure(lambda: wrapped(*args, **kwargs), name, architecture)
+    from glm5_sm120_patch.planning.gguf import arguments  # it needs the optional gguf library
+
+    with arguments.rewritten(engine_args, launches.of(engine_args, found)):
+        config = wrapped(*args, **kwargs)
+    if hasattr(config, "model_config"):
+        # Only now, when neither we nor vLLM can refuse the engine for its flags or headers.
+        config.model_config.model_weights = os.path.abspath(found.download())
+    return config
+
+
+PATCH = Patch(
+    name="gguf_arguments",
+    target="vllm.engine.arg_utils",
+    releases=">=0.16,<0.36",
+    reason="Finds a GGUF model by path or hub name, and shows vLLM its config and tokenizer.",
+    remove_when="vLLM takes a model's config and tokenizer from a glm-dsa file.",
+    probe=_probe,
+    feature=gguf_plan.FEATURE,
+)

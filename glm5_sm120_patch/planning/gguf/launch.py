@@ -1,0 +1,74 @@
+"""The GGUF model that an engine's arguments name."""
+
+from __future__ import annotations
+
+import contextlib
+import contextvars
+import os
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from glm5_sm120_patch.core.errors import Refusal
+
+if TYPE_CHECKING:
+    from glm5_sm120_patch.checkpoint.gguf.header import Header
+    from glm5_sm120_patch.checkpoint.gguf.locate import Found
+
+ARCHITECTURE = "glm-dsa"
+
+
+@dataclass(frozen=True)
+class Launch:
+    name: str
+    """As the user typed it."""
+    header: Header
+    is_on_hub: bool
+    revision: str | None
+    original: str | None
+    """The model whose config.json the user prefers to the file's metadata, if it has one."""
+
+
+current: contextvars.ContextVar[Launch | None] = contextvars.ContextVar("launch", default=None)
+"""Set while vLLM makes the engine's config, so that the plan need not fetch the headers again."""
+
+
+def name_in(engine_args: Any) -> str:
+    return str(engine_args.model_weights or engine_args.model)
+
+
+def find(engine_args: Any) -> Found | None:
+    """Return the GGUF model of any architecture, or None if the model is not a GGUF."""
+    from glm5_sm120_patch.checkpoint.gguf import locate
+
+    access = engine_args.revision, engine_args.download_dir, engine_args.hf_token
+    try:
+        return locate.find(name_in(engine_args), *access)
+    except locate.Unclear as error:
+        # Whatever reads other architectures has its own rules for choosing a file.
+        if error.candidates and all(c.architecture() != ARCHITECTURE for c in error.candidates):
+            return error.candidates[0]
+        raise
+
+
+def is_our_local_file(name: str) -> bool:
+    from glm5_sm120_patch.checkpoint.gguf import locate
+
+    with contextlib.suppress(Refusal):  # a damaged file may be anyone's
+        found = locate.find(name) if os.path.isfile(name) else None
+        return found is not None and found.architecture() == ARCHITECTURE
+    return False
+
+
+def tokenizer_in(engine_args: Any) -> str | None:
+    """The tokenizer that overrides the file's."""
+    tokenizer = engine_args.tokenizer
+    return None if tokenizer is None or str(tokenizer) == name_in(engine_args) else str(tokenizer)
+
+
+def of(engine_args: Any, found: Found) -> Launch:
+    name = name_in(engine_args)
+    # In Python the file may come as model_weights, beside an ordinary model.
+    beside = str(engine_args.model) if str(engine_args.model) != name else None
+    original = engine_args.hf_config_path or tokenizer_in(engine_args) or beside
+    is_on_hub = found.access is not None
+    return Launch(name, found.header(), is_on_hub, engine_args.revision, original and str(original))

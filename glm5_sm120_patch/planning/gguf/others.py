@@ -1,0 +1,48 @@
+"""GGUF files of other architectures, which are left to whatever can read them."""
+
+from __future__ import annotations
+
+import json
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from glm5_sm120_patch.core import host
+from glm5_sm120_patch.core.errors import Refusal, summarise
+
+_MODEL_TYPE = "glm_moe_dsa"
+
+
+def is_another_models_folder(name: str) -> bool:
+    """Whether a config.json there describes another model, whatever files lie beside it."""
+    try:
+        model_type = json.loads(Path(name, "config.json").read_text())["model_type"]
+    except (OSError, ValueError, KeyError, TypeError):
+        return False
+    return bool(model_type != _MODEL_TYPE)
+
+
+def configure(create: Callable[[], Any], name: str, architecture: object) -> Any:
+    """Return what `create` does, unless nothing that is installed can read the file."""
+    if "vllm_gguf_plugin" in sys.modules:
+        return create()
+    try:
+        config = create()
+    except Refusal:
+        raise
+    except Exception as error:
+        raise _refusal(name, architecture, f" vLLM said: {summarise(error)}") from error
+    # A few of vLLM's models read GGUF by themselves.
+    model_type = getattr(config, "model_config", config).hf_config.model_type
+    if "gguf" not in host.source_of(f"vllm.models.{model_type}"):
+        raise _refusal(name, architecture)
+    return config
+
+
+def _refusal(name: str, architecture: object, detail: str = "") -> Refusal:
+    return Refusal(
+        f"{name} holds the architecture {architecture}, and we serve only GLM-5's glm-dsa from "
+        "GGUF. Install vllm-gguf-plugin for other models, or use a safetensors checkpoint."
+        f"{detail}"
+    )

@@ -1,0 +1,171 @@
+"""The ways to name a GGUF model, and the flags beside it, in real vLLM."""
+
+import json
+import re
+import shutil
+
+import pytest
+from harness.gguf_models import installs, vocabulary
+from harness.gguf_models.engines import ON_HUB, hub_cache
+from harness.models.checkpoint import _save_tokenizer
+
+MTP = {"method": "mtp", "num_speculative_tokens": 1}
+LLAMA = {
+    "architectures": ["LlamaForCausalLM"],
+    "model_type": "llama",
+    "num_hidden_layers": 1,
+    "max_position_embeddings": 512,
+}
+
+
+@pytest.fixture
+def shards(write):
+    return write(tensors_a_shard=25, name="model-Q4_K_M.gguf")
+
+
+@pytest.fixture
+def original(small, tmp_path_factory):
+    """Writes a folder with a tokenizer, and with the model's config as changed."""
+
+    def original(config=(), generation=None):
+        folder = tmp_path_factory.mktemp("original")
+        _save_tokenizer(folder, small.vocabulary)
+        if config is not None:
+            (folder / "config.json").write_text(json.dumps(small.config() | dict(config)))
+        if generation:
+            (folder / "generation_config.json").write_text(json.dumps(generation))
+        return str(folder)
+
+    return original
+
+
+def served(seen):
+    assert seen["error"] is None
+    assert "GGUF" in seen["plan"]["features"]
+    return seen
+
+
+@pytest.mark.parametrize("way", ["last shard", "folder", "folder:quant", "cached"])
+def test_the_file_is_enough(vllm, shards, small, tmp_path, way):
+    names = {"last shard": shards[-1], "folder": tmp_path, "folder:quant": f"{tmp_path}:Q4_K_M"}
+    name = str(names.get(way, ON_HUB))
+    cache = {"download_dir": str(hub_cache(shards, tmp_path / "hub"))} if way == "cached" else {}
+    seen = served(vllm.configure_gguf(model=name, speculative_config=MTP, **cache))
+    assert seen["name"] == name
+    assert seen["weights"].endswith(shards[0].name)
+    assert seen["chat_template"] == vocabulary.TEMPLATE
+    assert sorted(seen["generation"]["eos_token_id"]) == vocabulary.end_ids(small.vocabulary)
+    assert seen["draft"].endswith("_mtp")
+
+
+def test_each_node_downloads_a_hub_model(vllm, shards, tmp_path):
+    seen = served(vllm.configure_gguf(model=ON_HUB, hub=str(tmp_path), on_another_node=True))
+    assert sorted(seen["downloads"]) == sorted(2 * [shard.name for shard in shards])
+    assert seen["weights"] != seen["worker_shards"][0]
+    assert len(seen["worker_shards"]) == len(shards)
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        ({"tensor_parallel_size": 2}, "cannot be split 2 ways"),
+        ({"enable_lora": True}, "--enable-lora is not supported with a GGUF"),
+        ({"max_model_len": 1 << 30}, "max_model_len"),  # by vLLM itself
+        ({"sm": 90}, "on SM90 they are off by default. Set GLM5_SM120_PATCH=force"),
+    ],
+)
+def test_nothing_is_downloaded_for_an_engine_that_is_refused(vllm, shards, tmp_path, flags, cause):
+    seen = vllm.configure_gguf(model=ON_HUB, hub=str(tmp_path), **flags)
+    assert cause in seen["error"]
+    assert seen["downloads"] == []
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        ({"quantization": "fp8"}, "--quantization fp8 is not supported with a GGUF"),
+        ({"load_format": "dummy"}, "--load-format dummy is not supported with a GGUF"),
+        ({"data_parallel_size": 2}, "--data-parallel-size is not supported with a GGUF"),
+        ({"attention_backend": "TRITON_MLA"}, "Remove --attention-backend"),
+        ({"hf_overrides": {"routed_scaling_factor": 1.0}}, "is 2.5 in the file and 1.0"),
+        ({"hf_config_path": "/"}, "--hf-config-path / has no config.json"),
+    ],
+)
+def test_flags_are_refused_by_name(vllm, shards, flags, cause):
+    assert cause in vllm.configure_gguf(model=str(shards[0]), **flags)["error"]
+
+
+@pytest.mark.parametrize("flag", ["tokenizer", "hf_config_path"])
+def test_the_original_overrides_the_file_but_loses_no_end_of_turn(
+    vllm, shards, small, original, flag
+):
+    fp8 = {"quant_method": "fp8", "activation_scheme": "dynamic"}
+    config = {"max_position_embeddings": 777, "quantization_config": fp8}
+    folder = original(config, {"eos_token_id": 5, "temperature": 0.5, "do_sample": True})
+    formats = dict.fromkeys(("quantization", "load_format", "config_format"), "gguf")
+    flags = {flag: folder, "speculative_config": MTP | {"model": folder}, **formats}
+    seen = served(vllm.configure_gguf(model=str(shards[0]), **flags))
+    assert (seen["tokenizer"] == folder) == (flag == "tokenizer")
+    assert (seen["max_positions"], seen["generation"]["temperature"]) == (777, 0.5)
+    assert sorted(seen["generation"]["eos_token_id"]) == [5, *vocabulary.end_ids(small.vocabulary)]
+
+
+@pytest.mark.parametrize(
+    ("config", "cause"), [({"index_topk": 64}, "index_topk is 32"), (LLAMA, "a LlamaForCausalLM")]
+)
+def test_the_config_of_another_model_is_refused(vllm, shards, original, config, cause):
+    folder = original(config)
+    error = vllm.configure_gguf(model=str(shards[0]), tokenizer=folder)["error"]
+    assert re.search(f"the config of {folder} is not that of .*{cause}", error)
+
+
+def test_a_tokenizer_that_the_file_cannot_give_comes_from_elsewhere(
+    vllm, write, original, tmp_path
+):
+    (path,) = write(tokenizer={"tokenizer.ggml.pre": "unheard-of"})
+    assert "unheard-of" in vllm.configure_gguf(model=str(path))["error"]
+    alone = original(config=None)
+    assert served(vllm.configure_gguf(model=str(path), tokenizer=alone))["tokenizer"] == alone
+    shutil.copytree(alone, tmp_path, dirs_exist_ok=True)
+    assert served(vllm.configure_gguf(model=str(path)))["tokenizer"] == str(tmp_path)
+
+
+@pytest.mark.parametrize("has_config", [False, True])
+def test_another_architecture_is_refused_without_the_plugin(vllm, write, original, has_config):
+    (path,) = write(architecture="llama")
+    folder = original(LLAMA)
+    flags = {"hf_config_path": folder, "tokenizer": folder} if has_config else {}
+    error = vllm.configure_gguf(model=str(path), **flags)["error"]
+    assert re.search("holds the architecture llama.*Install vllm-gguf-plugin", error)
+
+
+def test_another_models_folder_is_left_alone_whatever_lies_in_it(vllm, write, tmp_path):
+    write(name="one.gguf")
+    write(name="two.gguf")
+    (tmp_path / "config.json").write_text(json.dumps(LLAMA))
+    seen = vllm.configure_gguf(model=str(tmp_path), skip_tokenizer_init=True)
+    assert (seen["error"], seen["plan"], seen["load_format"]) == (None, None, "auto")
+
+
+@pytest.mark.parametrize("is_first", [False, True])
+def test_the_plugin_keeps_other_architectures_in_either_order(vllm, write, original, is_first):
+    plugin = installs.plugin(), is_first
+    (ours,), (theirs,) = write(), write(architecture="llama", name="llama.gguf")
+    seen = served(vllm.configure_gguf(model=str(ours), plugin=plugin, speculative_config=MTP))
+    assert seen["load_format"] == "glm5_gguf"
+    seen = vllm.configure_gguf(model=str(theirs), plugin=plugin, tokenizer=original(LLAMA))
+    assert (seen["error"], seen["plan"]) == (None, None)
+    assert (seen["load_format"], seen["quantization"]) == ("gguf", "gguf")
+
+
+@pytest.mark.slow
+def test_a_release_with_its_own_loader_keeps_it_and_refuses_our_files(sessions, write, original):
+    vllm = sessions("0.23.0")
+    (ours,), (theirs,) = write(), write(architecture="llama", name="llama.gguf")
+    folder = original()
+    seen = vllm.configure_gguf(model=str(ours), tokenizer=folder, hf_config_path=folder)
+    assert "Upgrade to vLLM 0.24" in seen["error"]
+    assert "Upgrade to vLLM 0.24" in vllm.configure_gguf(model=str(ours))["error"]
+    folder = original(LLAMA)
+    seen = vllm.configure_gguf(model=str(theirs), tokenizer=folder, hf_config_path=folder)
+    assert (seen["error"], seen["plan"], seen["load_format"]) == (None, None, "gguf")
