@@ -6,6 +6,7 @@ and a tiny model. GLM5_TEST_OUTPUT names a folder for the logs and for figures.j
 
 import importlib.util
 import json
+import os
 import time
 from dataclasses import asdict, replace
 from types import SimpleNamespace
@@ -31,7 +32,9 @@ WIDE = GgufSpec(
     mix="wide",
     tensors_a_shard=24,
 )
-TINY = GgufSpec(layers="FFS", heads=4, expert_width=512, experts=2, mix="wide", tensors_a_shard=24)
+TINY = GgufSpec(
+    layers="FS", heads=2, hidden=256, expert_width=512, experts=2, mix="wide", tensors_a_shard=24
+)
 EIGHT_RANKS = {"tensor_parallel_size": 8, "gpu_memory_utilization": 0.03}
 # Few new tokens: where the ranks share a card, each step waits for many time slices.
 ON_GPU = Scenario(
@@ -41,7 +44,7 @@ ON_GPU = Scenario(
     sm=gpu.pose(),
     engine_args=EIGHT_RANKS | {"kv_cache_dtype": "fp8"},
     faults=("forbid_deep_gemm",),
-    timeout=1200,
+    timeout=int(os.environ.get("GLM5_TEST_TIMEOUT", "1200")),
 )
 SCENARIOS = {
     "fp8": ON_GPU,
@@ -53,7 +56,7 @@ SCENARIOS = {
         timeout=1200,
     ),
 }
-CHAT = {"messages": [{"role": "user", "content": "Hi"}], "temperature": 0, "max_tokens": 4}
+CHAT = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 4, "return_token_ids": True}
 
 
 @pytest.fixture(
@@ -90,10 +93,7 @@ def served(request, tmp_path_factory, output_folder):
 
 
 def chat(served, **changes):
-    request = {"model": served.connection.model, "return_token_ids": True, **CHAT, **changes}
-    body, timeout = json.dumps(request), served.scenario.timeout
-    with served.connection.request("POST", "/v1/chat/completions", body, timeout) as response:
-        return json.load(response)
+    return served.connection.chat(CHAT | changes)
 
 
 def rounding_limit(served):

@@ -1,5 +1,6 @@
 """Quantised blocks for a random matrix."""
 
+import math
 import zlib
 
 import gguf
@@ -15,20 +16,28 @@ SCALES = {
     "Q6_K": {208: 1},
     **{f"IQ{name}": {0: 1} for name in "1_S 2_XXS 2_XS 2_S 3_XXS 3_S 4_NL 4_XS".split()},  # noqa: SIM905
 }
+# Quantising a large matrix to these takes the library too long.
+_SLOW_SCALES = {"Q8_0": {0: 1}}
 
 
 def like(matrix, kind, seed):
     """The matrix quantised, or else random blocks of about its size: either is a random model."""
     if kind.name not in SCALES:
         return gguf.quantize(matrix, kind)
+    return drawn(matrix.shape, kind, matrix.std(), seed)
+
+
+def drawn(shape, kind, deviation, seed):
+    """Random blocks whose values have about this standard deviation. A gigabyte takes seconds."""
     values, size = gguf.GGML_QUANT_SIZES[kind]
     random = numpy.random.default_rng(zlib.crc32(seed.encode()))
-    blocks = random.integers(256, size=(matrix.size // values, size), dtype=numpy.uint8)
+    blocks = random.integers(256, size=(math.prod(shape) // values, size), dtype=numpy.uint8)
 
-    def set_scales(scale):
-        for start, ratio in SCALES[kind.name].items():
-            blocks[:, start : start + 2] = numpy.float16([scale * ratio]).view(numpy.uint8)
+    def set_scales(some, scale):
+        for start, ratio in (SCALES | _SLOW_SCALES)[kind.name].items():
+            some[:, start : start + 2] = numpy.float16([scale * ratio]).view(numpy.uint8)
 
-    set_scales(1)
-    set_scales(matrix.std() / gguf.dequantize(blocks[:64], kind).std())
-    return blocks.reshape(*matrix.shape[:-1], -1)
+    sample = blocks[:64]
+    set_scales(sample, 1)
+    set_scales(blocks, deviation / gguf.dequantize(sample, kind).std())
+    return blocks.reshape(*shape[:-1], -1)

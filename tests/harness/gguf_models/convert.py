@@ -1,9 +1,11 @@
 """A checkpoint in the layout of llama.cpp's converter, and back. It shares no code with ours."""
 
 import re
+from concurrent.futures import ThreadPoolExecutor
 from fnmatch import fnmatchcase
 
 import gguf
+import numpy
 import torch
 
 from harness.gguf_models import blocks, vocabulary
@@ -105,11 +107,9 @@ def write(
 def read_back(shards, checkpoint_names, spec):
     """The files' dequantised weights, under these names."""
     names, weights = _names(spec), {}
-    arrays = {
-        tensor.name: torch.tensor(gguf.dequantize(tensor.data, tensor.tensor_type))
-        for shard in shards
-        for tensor in gguf.GGUFReader(shard).tensors
-    }
+    tensors = [tensor for shard in shards for tensor in gguf.GGUFReader(shard).tensors]
+    with ThreadPoolExecutor(4) as pool:
+        arrays = dict(pool.map(_dequantised, tensors))
     for name in checkpoint_names:
         if ".kv_b_proj." in name:
             keys, values = arrays[names(name, "k_b_proj")], arrays[names(name, "v_b_proj")]
@@ -119,6 +119,12 @@ def read_back(shards, checkpoint_names, spec):
         else:
             weights[name] = arrays[names(name)]
     return weights
+
+
+def _dequantised(tensor):
+    return tensor.name, torch.tensor(
+        gguf.dequantize(numpy.asarray(tensor.data), tensor.tensor_type)
+    )
 
 
 def _names(spec):

@@ -31,6 +31,23 @@ MIXES = {
         "*_exps.*": "IQ2_XS",
         "*": "Q8_0",
     },
+    # As in the files that fit eight.
+    "q4-k-experts": {
+        "*.ffn_down_exps.*": "Q6_K",
+        "*_exps.*": "Q4_K",
+        "*": "Q8_0",
+    },
+    # Both kinds of experts, and fused layers of two types. blocks.drawn makes them all quickly.
+    "wide": {
+        "blk.1.ffn_down_exps.*": "Q6_K",
+        "blk.1.*_exps.*": "Q4_K",
+        "*.ffn_down_exps.*": "IQ3_XXS",
+        "*_exps.*": "IQ2_XS",
+        "*.attn_q_a.*": "Q4_K",
+        "*.attn_output.*": "Q6_K",
+        "blk.0.ffn_*": "Q4_K",
+        "*": "Q8_0",
+    },
     "mxfp4": {"*_exps.*": "MXFP4", "*": "Q8_0"},
 }
 
@@ -42,8 +59,15 @@ class GgufSpec(ModelSpec):
     tensors_a_shard: int = 0  # 0 for one file
     spare_indexers: bool = False  # on the sharing layers too, as in early GLM-5.2 files
     expert_width: int = 256
+    dense_width: int | None = None  # by default the hidden size
+    query_rank: int = 512
 
     def config(self):
         """The router's bias keeps one expert out, so it matters and rounding does not."""
         routing = {"num_experts_per_tok": self.experts - 1}
-        return super().config() | routing | {"moe_intermediate_size": self.expert_width}
+        widths = {
+            "moe_intermediate_size": self.expert_width,
+            "intermediate_size": self.dense_width or self.hidden,
+            "q_lora_rank": self.query_rank,
+        }
+        return super().config() | routing | widths
