@@ -8,7 +8,7 @@ import pytest
 import torch
 from harness.gguf_models import blocks
 
-from glm5_sm120_patch.backend.gguf import shares, workload
+from glm5_sm120_patch.backend.gguf import shares, warm_up
 from glm5_sm120_patch.backend.gguf.experts import PackedExperts
 from glm5_sm120_patch.backend.gguf.linear import PackedLinear
 from glm5_sm120_patch.checkpoint.gguf.header import Tensor
@@ -138,8 +138,8 @@ def test_the_warm_up_takes_each_kind_of_weight_of_target_and_draft_once(
         compilation_config=SimpleNamespace(max_cudagraph_capture_size=None),
     )
     seen = []
-    monkeypatch.setattr(workload, "models", [target, draft])
-    for module in (workload.linear, workload.experts):
+    monkeypatch.setattr(warm_up, "models", [target, draft])
+    for module in (warm_up.linear, warm_up.experts):
         monkeypatch.setattr(module, "warm_up", lambda weight, *_: seen.append(weight.type_name))
-    workload.launch_every_variant(config, device)
+    warm_up.launch_every_variant(config, device)
     assert sorted(seen) == ["Q4_K", "Q5_K", "Q8_0"]

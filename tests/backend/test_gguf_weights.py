@@ -31,7 +31,8 @@ def test_every_weight_comes_back_as_the_checkpoint_had_it(write, small):
 def test_a_layer_stays_packed_only_if_the_kernels_can_take_all_of_it(write):
     found = header.read(*write())
     config = metadata.config_of(found)
-    on_one, on_two = (packing.layers(found, layout.draft(config), tp) for tp in (1, 2))
+    weights = layout.draft(config)
+    on_one, on_two = (packing.layers(found, weights, tp, expert_parallel=True) for tp in (1, 2))
     attention = {f"self_attn.{name}" for name in ("fused_qkv_a_proj", "q_b_proj", "o_proj")}
     # The shared expert's up_proj is BF16, and its down_proj is a single block wide.
     always = {*attention, "self_attn.indexer.wq_b", "mlp.experts"}

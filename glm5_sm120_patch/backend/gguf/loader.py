@@ -8,12 +8,12 @@ from collections.abc import Collection, Iterator
 from typing import Any
 
 import torch
-from tqdm import tqdm
+from tqdm import tqdm  # type: ignore[import-untyped]
 from vllm.model_executor.model_loader import register_model_loader
 from vllm.model_executor.model_loader.base_loader import BaseModelLoader
 from vllm.model_executor.model_loader.weight_utils import enable_tqdm
 
-from glm5_sm120_patch.backend.gguf import offload, shares, values, workload
+from glm5_sm120_patch.backend.gguf import offload, shares, values, warm_up
 from glm5_sm120_patch.backend.gguf.quantization import PackedConfig, packed_layers
 from glm5_sm120_patch.checkpoint.gguf import layout, metadata, packing
 from glm5_sm120_patch.checkpoint.gguf.header import Header
@@ -28,7 +28,7 @@ def install(vllm_config: Any, header: Header) -> None:
     """Have vLLM load this engine's models from the file. A process holds one engine's at a time."""
     _register(vllm_config.load_config.load_format)
     Loader.header = header
-    workload.models.clear()
+    warm_up.models.clear()
 
 
 @functools.cache
@@ -49,7 +49,7 @@ class Loader(BaseModelLoader):
         vllm_config.quant_config = PackedConfig(packed)
         with offload.experts_first():
             model = super().load_model(vllm_config, model_config, prefix)
-        workload.models.add(model)
+        warm_up.models.add(model)
         return model
 
     def load_weights(self, model: Any, model_config: Any) -> None:

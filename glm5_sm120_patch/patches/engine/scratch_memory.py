@@ -4,7 +4,7 @@ from types import ModuleType
 from typing import Any
 
 from glm5_sm120_patch.core import host
-from glm5_sm120_patch.planning import flash, gguf
+from glm5_sm120_patch.planning import flash
 from glm5_sm120_patch.shim.patch import Mismatch, Patch, Wrapper, expect_parameters, shadowed
 from glm5_sm120_patch.shim.plan import plan_of
 
@@ -14,8 +14,7 @@ _INDEXER = "vllm.model_executor.layers.sparse_attn_indexer"
 
 
 def _profile_with_scratch(wrapped: Any, worker: Any, args: Any, kwargs: Any) -> Any:
-    plan = plan_of(worker.vllm_config)
-    if not plan:
+    if not plan_of(worker.vllm_config):
         return wrapped(*args, **kwargs)
     import torch
 
@@ -28,11 +27,6 @@ def _profile_with_scratch(wrapped: Any, worker: Any, args: Any, kwargs: Any) -> 
     size = scratch.attention_bytes(workload) + _uncounted_logits_bytes(
         workload, worker.vllm_config.model_config
     )
-    if gguf.FEATURE in plan["features"]:
-        from glm5_sm120_patch.backend.gguf.workload import scratch_bytes
-
-        # The profile runs one size of batch, and a smaller one can take more.
-        size = max(size, scratch_bytes(worker.vllm_config))
     profile_run = worker.model_runner.profile_run
 
     def run_holding_scratch(*args: Any, **kwargs: Any) -> Any:

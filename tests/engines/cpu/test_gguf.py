@@ -59,10 +59,11 @@ def test_other_weights_follow_once_every_expert_is_offloaded(engine):
 
 
 @on_engines("mxfp4-sized", "sized-legacy")
-def test_the_memory_profile_gives_the_experts_the_largest_batch(engine):
-    """Their scratch follows from the batch's size alone, wherever its tokens are routed."""
+def test_the_memory_profile_gives_every_weight_the_largest_batch(engine):
+    """So it counts our scratch, which grows with the batch and does not depend on the routing."""
     seen = engine.worker.profiled_tokens
-    assert {seen[name] for name in seen if name.startswith("gguf_experts")} == {48}
+    assert {name.split()[0] for name in seen} == {"gguf_linear", "gguf_experts"}
+    assert set(seen.values()) == {48}  # max_num_batched_tokens
 
 
 @on_engines("loses-a-tensor")

@@ -15,12 +15,14 @@ def configure_gguf(model, sm=120, plugin=None, hub=None, on_another_node=False, 
     `plugin` is its folder and whether it loads before us. `hub` is a folder to serve on loopback.
     """
     import pytest
+    from vllm.model_executor.models import registry
 
     from harness import mock_hub
 
     pose.report_capability(sm)
-    os.environ["VLLM_CACHE_ROOT"] = tempfile.mkdtemp(dir=".")
-    os.environ.update(arguments.pop("environment", {}))
+    os.environ["VLLM_CACHE_ROOT"] = os.path.abspath("vllm-cache")
+    # vLLM would import itself again in a second process, only to look at the model class.
+    registry._run_in_subprocess = lambda inspect: inspect()
     if plugin:
         _load_plugin(*plugin)
     seen = {"error": None}
@@ -48,7 +50,7 @@ def _load_plugin(folder, is_first):
     if is_first:
         glm5_sm120_patch.deactivate()
     vllm_gguf_plugin.register()
-    # This must neither lose the plugin's hooks nor double ours.
+    # Switching us off and on must not cost the plugin its hooks.
     glm5_sm120_patch.deactivate()
     glm5_sm120_patch.activate()
 

@@ -1,4 +1,4 @@
-"""The calls that one worker's GGUF kernels can get: their scratch memory, and their warm-up."""
+"""Launches each variant of the GGUF kernels that one worker's layers can need."""
 
 from __future__ import annotations
 
@@ -16,17 +16,6 @@ from glm5_sm120_patch.kernels.ggml.weight import Weight
 
 models: weakref.WeakSet[torch.nn.Module] = weakref.WeakSet()
 """The target and the draft. Releases differ in where their runners keep the draft."""
-
-
-def scratch_bytes(vllm_config: Any) -> int:
-    """Return the most that one layer's calls take, for any size of batch."""
-    top_k = vllm_config.model_config.hf_text_config.num_experts_per_tok
-    tokens = most_tokens(vllm_config)
-    matrices, stacks = _distinct_weights()
-    dense = (linear.scratch_bytes(tokens, weight) for weight in matrices)
-    routed = (experts.scratch_bytes(tokens, top_k, gate) for gate, _, _ in stacks)
-    # Their sum, because vLLM may run the shared expert beside the routed ones.
-    return max(dense, default=0) + max(routed, default=0)
 
 
 def launch_every_variant(vllm_config: Any, device: torch.device) -> None:
@@ -47,7 +36,8 @@ def launch_every_variant(vllm_config: Any, device: torch.device) -> None:
 
 def _distinct_weights() -> tuple[list[Weight], list[list[Weight]]]:
     """Return a linear weight, and a layer's gate, up and down, for each type and shape."""
-    matrices, stacks = {}, {}
+    matrices: dict[object, Weight] = {}
+    stacks: dict[object, list[Weight]] = {}
     for layer in (layer for model in models for layer in packed_layers(model).values()):
         weights = [store.weight(layer) for store in layer.quant_method.stores]
         keys = tuple((weight.type_name, weight.shape) for weight in weights)
