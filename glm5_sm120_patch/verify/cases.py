@@ -18,6 +18,7 @@ from glm5_sm120_patch.verify.ampere import effects
 from glm5_sm120_patch.verify.ampere import reference as ampere_reference
 from glm5_sm120_patch.verify.ampere import samples as ampere_samples
 from glm5_sm120_patch.verify.dcp_case import ShardedCase
+from glm5_sm120_patch.verify.ggml import cases as gguf_cases
 from glm5_sm120_patch.verify.samples import SCALE, Sampler
 
 Call = tuple[tuple[Any, ...], dict[str, Any]]
@@ -160,8 +161,11 @@ def _flash_cases() -> Iterator[tuple[str, bool, AmpereCase]]:
         yield name, is_common, case(pools.extend_pools, ampere_samples.growing_pools, **settings)
 
 
-def _all_cases() -> tuple[dict[str, Case | AmpereCase | ShardedCase], list[str]]:
-    cases: dict[str, Case | AmpereCase | ShardedCase] = {}
+AnyCase = Case | AmpereCase | ShardedCase | gguf_cases.GgufCase
+
+
+def _all_cases() -> tuple[dict[str, AnyCase], list[str]]:
+    cases: dict[str, AnyCase] = {}
     common: list[str] = []
 
     def add(name: str, is_common: bool, kernel: str, make: Any, *settings: Any) -> None:
@@ -199,7 +203,7 @@ def _all_cases() -> tuple[dict[str, Case | AmpereCase | ShardedCase], list[str]]
         name = f"context over {ranks} ranks"
         cases[name] = ShardedCase(ranks, interleave)
         common.extend([name] * (ranks == 8))
-    for name, is_common, case in itertools.chain(_ampere_cases(), _flash_cases()):
+    for name, is_common, case in itertools.chain(_ampere_cases(), _flash_cases(), gguf_cases.all_cases()):
         cases[name] = case
         common.extend([name] * is_common)
     return cases, common

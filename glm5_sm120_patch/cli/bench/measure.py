@@ -18,30 +18,37 @@ from glm5_sm120_patch.verify.samples import Sampler
 _REPLAYS = 9
 _L2_FILLS = 3
 _FEWEST_SETS, _MOST_SETS = 4, 160
-_PEER_DISSIMILARITY = 5e-3  # lenient, because some peers quantise the query
+PEER_DISSIMILARITY = 5e-3  # lenient, because some peers quantise the query
 
 
 def measure(shape: Shape, gpu: dict[str, Any]) -> dict[str, Any]:
-    # Calls rotate through enough inputs that each has left L2 before its next turn.
-    count = min(max(_L2_FILLS * gpu["l2_bytes"] // shape.bytes_moved + 1, _FEWEST_SETS), _MOST_SETS)
-    sampler = Sampler("cuda:0")
-    inputs = [shape.inputs(sampler) for _ in range(count)]
-
-    def ours(*arguments: Any) -> Callable[[], torch.Tensor]:
-        return functools.partial(shape.ours, *arguments)
-
+    inputs = rotating_inputs(shape, gpu["l2_bytes"])
     targets_apply = (gpu["sm"], gpu["compiled_for"]) == (90, 120)
     return {
         "name": shape.name,
         "is_headline": shape.target is not None,
         "target": shape.target if targets_apply else None,
         "floor_us": shape.bytes_moved / gpu["bytes_per_second"] * 1e6,
-        "ours": _check_and_time(shape, ours, inputs, MOST_DISSIMILARITY),
+        "ours": time_ours(shape, inputs),
         "peers": {
-            name: _check_and_time(shape, peer, inputs, _PEER_DISSIMILARITY)
+            name: _check_and_time(shape, peer, inputs, PEER_DISSIMILARITY)
             for name, peer in shape.rivals.items()
         },
     }
+
+
+def rotating_inputs(shape: Shape, l2_bytes: int) -> list[Inputs]:
+    """Enough sets of inputs that each has left L2 before its next turn."""
+    count = min(max(_L2_FILLS * l2_bytes // shape.bytes_moved + 1, _FEWEST_SETS), _MOST_SETS)
+    sampler = Sampler("cuda:0")
+    return [shape.inputs(sampler) for _ in range(count)]
+
+
+def time_ours(shape: Shape, inputs: Sequence[Inputs]) -> dict[str, Any]:
+    def ours(*arguments: Any) -> Callable[[], torch.Tensor]:
+        return functools.partial(shape.ours, *arguments)
+
+    return _check_and_time(shape, ours, inputs, MOST_DISSIMILARITY)
 
 
 def _check_and_time(

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from glm5_sm120_patch import kernels
-from glm5_sm120_patch.cli.bench import peers
+from glm5_sm120_patch.cli.bench import gguf_shapes, peers
 from glm5_sm120_patch.kernels.common import formats
 from glm5_sm120_patch.verify import accuracy, reference
 from glm5_sm120_patch.verify.samples import SCALE, Sampler
@@ -175,7 +175,7 @@ class PrefillLogits:
         return accuracy.logits_error(logits[rows], twin).dissimilarity
 
 
-Shape = Attention | PagedLogits | PrefillLogits
+Shape = Attention | PagedLogits | PrefillLogits | gguf_shapes.GgufLinear | gguf_shapes.GgufExperts
 
 # (tokens, heads): the targets with a bf16 cache and with an fp8 one.
 _ATTENTION_TARGETS = {
@@ -214,4 +214,5 @@ ALL: list[Shape] = [
     PagedLogits(32, 8192, 1.1),
     PagedLogits(32, 131_072, 1.05),
     PrefillLogits(4096, 32_768, 2.8),
+    *gguf_shapes.ALL,
 ]

@@ -12,13 +12,14 @@ import triton.language as tl
 
 from glm5_sm120_patch.core.ggml_types import GROUP, SUPERBLOCK
 from glm5_sm120_patch.kernels.ggml import codebooks, weight
-from glm5_sm120_patch.kernels.ggml.instructions import centred_bytes, in_register, load, permute
+from glm5_sm120_patch.kernels.ggml.instructions import in_register, load, permute
 
 # The lists of numbers in Weight.format, after the type's name.
 BANDED, CODEBOOK_BYTES, GROUP_PLANES, SUPERBLOCK_PLANES, LEVELS = map(tl.constexpr, range(1, 6))
 _BAND = tl.constexpr(weight.BAND)
 _PER_STEP = tl.constexpr(weight.STEP // GROUP)
 _PER_SUPERBLOCK = tl.constexpr(SUPERBLOCK // GROUP)
+_BYTE_UNIT = tl.constexpr(2.0**24)
 _LEVEL_OFFSET = tl.constexpr(codebooks.LEVEL_OFFSET)
 
 
@@ -40,6 +41,7 @@ def _number(text, part, place=0):
 @triton.jit
 def read(data, groups, row, group, row_groups, FORMAT: tl.constexpr):
     """Load each plane's words for `[n, 1]` groups. `row` counts through all of a stack's rows."""
+    is_live = group < row_groups
     row, group = row.to(tl.uint32), group.to(tl.uint32)
     if _number(FORMAT, BANDED):
         band, within = row // _BAND * _BAND * row_groups, row % _BAND
@@ -50,10 +52,10 @@ def read(data, groups, row, group, row_groups, FORMAT: tl.constexpr):
         superblock = unit // _PER_SUPERBLOCK
     start, planes = data + _number(FORMAT, CODEBOOK_BYTES), ()
     for i in tl.static_range(_count(FORMAT, GROUP_PLANES)):
-        planes += (load(start, unit, _number(FORMAT, GROUP_PLANES, i)),)
+        planes += (load(start, unit, _number(FORMAT, GROUP_PLANES, i), is_live),)
         start += groups.to(tl.int64) * _number(FORMAT, GROUP_PLANES, i)
     for i in tl.static_range(_count(FORMAT, SUPERBLOCK_PLANES)):
-        planes += (load(start, superblock, _number(FORMAT, SUPERBLOCK_PLANES, i)),)
+        planes += (load(start, superblock, _number(FORMAT, SUPERBLOCK_PLANES, i), is_live),)
         start += groups.to(tl.int64) // _PER_SUPERBLOCK * _number(FORMAT, SUPERBLOCK_PLANES, i)
     return planes
 
@@ -101,13 +103,32 @@ def _times(factor, steps, OFFSET: tl.constexpr = 0):
 
 
 @triton.jit
-def _scaled(codes, OFFSET: tl.constexpr, scale, minimum, is_live):
-    """`scale * (code - OFFSET) - minimum`, with one or two scales to a group. `[n, 32]`."""
+def _tiny_bytes(words):
+    """Each word's four bytes over _BYTE_UNIT, as fp32.
+
+    A byte is a subnormal fp16 as it stands, and widening one of those is far quicker than
+    converting an integer.
+    """
+    even, odd = words & 0x00FF00FF, permute(words, 0, tl.full((), 0x4341, tl.uint32))
+    return tl.interleave(_halves(even), _halves(odd))
+
+
+@triton.jit
+def _halves(words):
+    return tl.interleave(_half(words), _half(words >> 16))
+
+
+@triton.jit
+def _scaled(codes, scale, minimum, is_live):
+    """`scale * code - minimum`, with one or two of each to a group. `[n, 32]`."""
     is_live = _repeated(is_live, scale.shape[1])
-    values = centred_bytes(codes, OFFSET) * _repeated(tl.where(is_live, scale, 0.0), 32)
-    if minimum is not None:
-        values -= _repeated(tl.where(is_live, minimum, 0.0), 32)
-    return values
+    scale, minimum = tl.where(is_live, scale * _BYTE_UNIT, 0.0), tl.where(is_live, minimum, 0.0)
+    return _tiny_bytes(codes) * _repeated(scale, 32) - _repeated(minimum, 32)
+
+
+@triton.jit
+def _centred(codes, CENTRE: tl.constexpr, scale, is_live):
+    return _scaled(codes, scale, scale * CENTRE, is_live)
 
 
 @triton.jit
@@ -124,21 +145,21 @@ def _uniform(planes, is_live, NAME: tl.constexpr):
     factors, scales = planes[len(planes) - 1], planes[len(planes) - 2]
     factor = _half(factors)
     if NAME == "Q4_1" or NAME == "Q5_1":
-        values = _scaled(codes, 0, factor, -_half(factors >> 16), is_live)
+        values = _scaled(codes, factor, -_half(factors >> 16), is_live)
     elif NAME == "Q4_K" or NAME == "Q5_K":
         minimum = _times(_half(factors >> 16), scales >> 8)
-        values = _scaled(codes, 0, _times(factor, scales & 255), minimum, is_live)
+        values = _scaled(codes, _times(factor, scales & 255), minimum, is_live)
     elif NAME == "Q2_K":
         both = _fields(scales, 8, 2)
         minimum = _times(_half(factors >> 16), both >> 4)
-        values = _scaled(codes, 0, _times(factor, both & 15), minimum, is_live)
+        values = _scaled(codes, _times(factor, both & 15), minimum, is_live)
     elif NAME == "Q3_K" or NAME == "Q6_K":
         scale = _times(factor, _fields(scales, 8, 2), 128)
-        values = _scaled(codes, 4 if NAME == "Q3_K" else 32, scale, None, is_live)
+        values = _centred(codes, 4 if NAME == "Q3_K" else 32, scale, is_live)
     elif NAME == "Q4_0" or NAME == "Q5_0":
-        values = _scaled(codes, 8 if NAME == "Q4_0" else 16, factor, None, is_live)
+        values = _centred(codes, 8 if NAME == "Q4_0" else 16, factor, is_live)
     else:
-        values = _scaled(codes, 128 if NAME == "Q8_0" else 1, factor, None, is_live)
+        values = _centred(codes, 128 if NAME == "Q8_0" else 1, factor, is_live)
     return values
 
 
@@ -166,7 +187,9 @@ def _four_bit_table(planes, is_live, FORMAT: tl.constexpr):
         exponent = planes[1]
         bits = tl.where(exponent < 2, (exponent + 1) << 21, (exponent - 1) << 23)
         scale = bits.to(tl.float32, bitcast=True)
-    return _scaled(codes, _LEVEL_OFFSET, scale, None, is_live)
+    # Centred first: these scales are too long, or too large, for `_centred` to be exact.
+    levels = _tiny_bytes(codes) * _BYTE_UNIT - _LEVEL_OFFSET
+    return levels * _repeated(tl.where(is_live, scale, 0.0), 32)
 
 
 @triton.jit
@@ -206,7 +229,7 @@ def _signed_codebook(codebook, planes, is_live, FORMAT: tl.constexpr):
     UNIT: tl.constexpr = 1.0 if TYPE == "IQ3_S" else 0.25 if TYPE == "IQ3_XXS" else 0.125
     negative = _shifted(_shifted(signs, 1, 4), 16, 2) << 2
     codes = _levels(_look_up(codebook, indices), negative, FORMAT)
-    return _scaled(codes, _LEVEL_OFFSET, _times(factor * UNIT, 2 * steps + 1), None, is_live)
+    return _centred(codes, _LEVEL_OFFSET, _times(factor * UNIT, 2 * steps + 1), is_live)
 
 
 @triton.jit
@@ -222,7 +245,7 @@ def _shifted_codebook(codebook, planes, is_live, FORMAT: tl.constexpr):
         steps, is_down = _fields(planes[2], 3, 2), nibbles >> 3
     codes = _levels(_look_up(codebook, indices), _repeated(is_down * 0x4444, 8), FORMAT)
     scale = _times(_half(planes[len(planes) - 1]) * 0.125, 2 * steps + 1)
-    return _scaled(codes, _LEVEL_OFFSET, scale, None, is_live)
+    return _centred(codes, _LEVEL_OFFSET, scale, is_live)
 
 
 @triton.jit
@@ -234,7 +257,7 @@ def _base_three(codebook, planes, group, is_live, FORMAT: tl.constexpr):
     odd = tl.interleave(tl.interleave(first // 81, last), tl.interleave(first // 81**3, last // 81**2))
     numbers = tl.interleave(even, odd)
     codes = _levels(_look_up(codebook, numbers % 81), 0, FORMAT)
-    return _scaled(codes, _LEVEL_OFFSET, _half(planes[3]), None, is_live)
+    return _centred(codes, _LEVEL_OFFSET, _half(planes[3]), is_live)
 
 
 @triton.jit

@@ -18,37 +18,42 @@ def _load_text(width, is_constant):
     words = max(width // 4, 1)
     results = ", ".join(f"${n}" for n in range(words))
     what = f"u{8 * width} $0" if words == 1 else f"v{words}.u32 {{{results}}}"
-    address = f".reg .u64 at; mad.wide.u32 at, ${words + 1}, {width}, ${words};"
-    return f"{{ {address} ld.global{'.nc' if is_constant else ''}.{what}, [at]; }}"
+    return (
+        f"{{ .reg .u64 at; .reg .pred live; mad.wide.u32 at, ${words + 1}, {width}, ${words}; "
+        f"setp.ne.u32 live, ${words + 2}, 0; "
+        f"@live ld.global{'.nc' if is_constant else ''}.{what}, [at]; }}"
+    )
 
 
 @triton.jit
-def load(start, index, WIDTH: tl.constexpr, CONSTANT: tl.constexpr = True):
-    """Read elements of WIDTH aligned bytes, as uint32. A wide one gives a row of 2 or 4 words."""
+def load(start, index, WIDTH: tl.constexpr, is_live=True, CONSTANT: tl.constexpr = True):
+    """Read elements of WIDTH aligned bytes, as uint32. A wide one gives a row of 2 or 4 words.
+
+    One that is not live is not read, and may have any value.
+    """
     if _INTERPRETED:
         index = index.to(tl.uint32).to(tl.int64)
         if WIDTH == 1:
-            words = tl.load(start.to(tl.pointer_type(tl.uint8)) + index).to(tl.uint32)
+            words = tl.load(start.to(tl.pointer_type(tl.uint8)) + index, is_live, 0xFF)
         elif WIDTH == 2:
-            words = tl.load(start.to(tl.pointer_type(tl.uint16)) + index).to(tl.uint32)
+            words = tl.load(start.to(tl.pointer_type(tl.uint16)) + index, is_live, 0xFFFF)
         else:
             first = start.to(tl.pointer_type(tl.uint32)) + index * (WIDTH // 4)
-            words = tl.load(first + tl.arange(0, WIDTH // 4))
+            words = tl.load(first + tl.arange(0, WIDTH // 4), is_live, 0xFFFFFFFF)
+        return words.to(tl.uint32)
     else:
         TEXT: tl.constexpr = _load_text(WIDTH, CONSTANT)
+        operands = [start, index, tl.cast(is_live, tl.uint32)]
         if WIDTH == 16:
             a, b, c, d = tl.inline_asm_elementwise(
-                TEXT, "=r,=r,=r,=r,l,r", [start, index], (tl.uint32,) * 4, True, 1
+                TEXT, "=r,=r,=r,=r,l,r,r", operands, (tl.uint32,) * 4, True, 1
             )
-            words = tl.interleave(tl.interleave(a, c), tl.interleave(b, d))
+            return tl.interleave(tl.interleave(a, c), tl.interleave(b, d))
         elif WIDTH == 8:
-            a, b = tl.inline_asm_elementwise(
-                TEXT, "=r,=r,l,r", [start, index], (tl.uint32,) * 2, True, 1
-            )
-            words = tl.interleave(a, b)
+            a, b = tl.inline_asm_elementwise(TEXT, "=r,=r,l,r,r", operands, (tl.uint32,) * 2, True, 1)
+            return tl.interleave(a, b)
         else:
-            words = tl.inline_asm_elementwise(TEXT, "=r,l,r", [start, index], tl.uint32, True, 1)
-    return words
+            return tl.inline_asm_elementwise(TEXT, "=r,l,r,r", operands, tl.uint32, True, 1)
 
 
 @triton.jit
@@ -77,23 +82,6 @@ def permute(low, high, selectors):
         return tl.inline_asm_elementwise(
             "prmt.b32 $0, $1, $2, $3;", "=r,r,r,r", operands, tl.uint32, True, 1
         )
-
-
-@triton.jit
-def centred_bytes(words, OFFSET: tl.constexpr):
-    """Each word's four bytes less OFFSET, as fp32."""
-    even = tl.interleave(_under_exponent(words, 0), _under_exponent(words, 2))
-    odd = tl.interleave(_under_exponent(words, 1), _under_exponent(words, 3))
-    return tl.interleave(even, odd).to(tl.float32, bitcast=True) - (8388608.0 + OFFSET)
-
-
-@triton.jit
-def _under_exponent(words, BYTE: tl.constexpr):
-    """As the lowest byte of 2^23 a number needs no conversion, which is a slow instruction."""
-    if _INTERPRETED:
-        return words >> 8 * BYTE & 255 | 0x4B000000
-    else:
-        return permute(words, in_register(0x4B000000), tl.full((), 0x7540 + BYTE, tl.uint32))
 
 
 @triton.jit

@@ -3,6 +3,7 @@
 import torch
 import triton
 import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents
 
 from glm5_sm120_patch.core.ggml_types import GROUP
 from glm5_sm120_patch.kernels.common.arguments import expect, launching_on
@@ -12,7 +13,7 @@ from glm5_sm120_patch.kernels.ggml import tiling
 from glm5_sm120_patch.kernels.ggml.activations import DTYPES, aligned
 from glm5_sm120_patch.kernels.ggml.decode import decode, read
 from glm5_sm120_patch.kernels.ggml.instructions import after_earlier_kernels
-from glm5_sm120_patch.kernels.ggml.products import sliced_product
+from glm5_sm120_patch.kernels.ggml.products import sliced_product, sum_of_slices
 from glm5_sm120_patch.kernels.ggml.weight import BAND, Weight, expect_weight
 
 _MOST_DECODED_VALUES = 1 << 25
@@ -33,7 +34,6 @@ def _linear_kernel(
     TOKENS: tl.constexpr,
     ROWS: tl.constexpr,
     SLICES: tl.constexpr,
-    UNROLL: tl.constexpr,
     EARLY: tl.constexpr,
 ):
     data = after_earlier_kernels(data, EARLY)
@@ -49,10 +49,11 @@ def _linear_kernel(
         row_groups,
         SLICES,
         FORMAT,
-        UNROLL,
         EARLY,
     )
-    result = narrow(tl.sum(sums, 0), out.dtype.element_ty)
+    if EARLY:
+        gdc_launch_dependents()
+    result = narrow(sum_of_slices(sums), out.dtype.element_ty)
     is_result = (row < rows)[:, None] & (token < tokens)[None, :]
     tl.store(out + token[None, :] * rows + row[:, None], result, is_result)
 
@@ -108,8 +109,8 @@ def _in_slices(x: torch.Tensor, weight: Weight, out: torch.Tensor) -> None:
         TOKENS=slices.tokens,
         ROWS=slices.rows,
         SLICES=slices.warps,
-        UNROLL=slices.unroll,
         num_warps=slices.warps,
+        maxnreg=slices.registers,
         **card_for(x.device).early_launch,
     )
 

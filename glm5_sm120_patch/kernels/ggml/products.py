@@ -44,7 +44,7 @@ def _in_thread_order(values, ROWS: tl.constexpr):
 
 @triton.jit
 def _read_all(weights, groups, row, group, row_groups, FORMATS: tl.constexpr):
-    planes, group = (), tl.minimum(group, row_groups - 1)
+    planes = ()
     for i in tl.static_range(_how_many(FORMATS)):
         planes += (read(weights[i], groups, row, group, row_groups, _nth(FORMATS, i)),)
     return planes
@@ -68,7 +68,6 @@ def sliced_product(
     row_groups,
     STRIDE: tl.constexpr,  # a slice takes every STRIDE-th step
     FORMATS: tl.constexpr,
-    UNROLL: tl.constexpr,
     WAIT: tl.constexpr,  # for the kernel that writes x, once the first weights are on their way
 ):
     """For a few tokens: each warp works alone on a slice. Returns `[slices, rows, tokens]` each."""
@@ -82,59 +81,54 @@ def sliced_product(
     x_group = _each(first_steps * 4, TOKENS * 16) + piece // 4
     x_offset = _each(x_offsets, 16) + piece % 4 * 8
 
-    totals, planes = (), ()
+    totals = ()
     for _ in tl.static_range(_how_many(FORMATS)):
         totals += (tl.zeros((SLICES, ROWS, TOKENS), tl.float32),)
-    for u in tl.static_range(UNROLL):
-        planes += (_read_all(weights, groups, row, group + 4 * STRIDE * u, row_groups, FORMATS),)
+    planes = _read_all(weights, groups, row, group, row_groups, FORMATS)
     x = after_earlier_kernels(x, WAIT)
-    for start in range(0, row_groups, 4 * STRIDE * UNROLL):
-        next_planes = ()
-        for u in tl.static_range(UNROLL):
-            ahead = group + start + 4 * STRIDE * (UNROLL + u)
-            next_planes += (_read_all(weights, groups, row, ahead, row_groups, FORMATS),)
-        for u in tl.static_range(UNROLL):
-            at = start + 4 * STRIDE * u
-            words = load(x + x_offset, tl.minimum(x_group + at, row_groups - 1) * 4, 16, False)
-            halves = tl.join(words.to(tl.uint16), (words >> 16).to(tl.uint16))
-            inputs = _in_thread_order(halves.to(DTYPE, bitcast=True), SLICES * TOKENS)
-            inputs = tl.permute(tl.reshape(inputs, (SLICES, TOKENS, 128)), (0, 2, 1))
-            sums = ()
-            for i in tl.static_range(_how_many(FORMATS)):
-                tile = _tile(weights[i], planes[u][i], group + at, row_groups, DTYPE, _nth(FORMATS, i))
-                sums += (dot(tl.reshape(tile, (SLICES, ROWS, 128)), inputs, totals[i]),)
-            totals = sums
-        planes = next_planes
+    for at in range(0, row_groups, 4 * STRIDE):
+        next_planes = _read_all(weights, groups, row, group + at + 4 * STRIDE, row_groups, FORMATS)
+        words = load(x + x_offset, tl.minimum(x_group + at, row_groups - 1) * 4, 16, CONSTANT=False)
+        halves = tl.join(words.to(tl.uint16), (words >> 16).to(tl.uint16))
+        inputs = _in_thread_order(halves.to(DTYPE, bitcast=True), SLICES * TOKENS)
+        inputs = tl.permute(tl.reshape(inputs, (SLICES, TOKENS, 128)), (0, 2, 1))
+        sums = ()
+        for i in tl.static_range(_how_many(FORMATS)):
+            tile = _tile(weights[i], planes[i], group + at, row_groups, DTYPE, _nth(FORMATS, i))
+            sums += (dot(tl.reshape(tile, (SLICES, ROWS, 128)), inputs, totals[i]),)
+        totals, planes = sums, next_planes
     return totals
+
+
+@triton.jit
+def sum_of_slices(sums):
+    """Add `[slices, rows, tokens]` up across the warps. `tl.sum` would have each warp add all."""
+    SHAPE: tl.constexpr = (sums.shape[1], sums.shape[2], sums.shape[0] // 2, 2)
+    even, odd = tl.split(tl.reshape(tl.permute(sums, (1, 2, 0)), SHAPE))
+    return tl.sum(even + odd, 2)
 
 
 @triton.jit
 def tiled_product(
     x,
     x_offsets,  # [tokens]
+    is_token,  # the others are not read: copies of one row would queue for its cache lines
     weights,
     rows,  # [rows]
     groups,
     row_groups,
     FORMATS: tl.constexpr,
-    FLIPPED: tl.constexpr,
-    ORDER: tl.constexpr,
+    FLIPPED: tl.constexpr,  # the weights are the left operand, which decides how warps share them
 ):
     """For many tokens: the warps share them through shared memory. Returns `[tokens, rows]` each."""
     ROWS: tl.constexpr = rows.shape[0]
     TOKENS: tl.constexpr = x_offsets.shape[0]
     row, group = _each(rows, 4), tl.arange(0, ROWS * 4)[:, None] % 4
-    if ORDER == 0:
-        columns = tl.arange(0, 128)[None, :]
-        x += x_offsets[:, None]
-    elif ORDER == 1:
-        place = tl.arange(0, 128)[None, :]
-        columns = tl.max_contiguous(tl.multiple_of(place // 32 * 8 + place // 8 % 4 * 32 + place % 8, (1, 8)), (1, 8))
-        x += x_offsets[:, None]
-    else:
-        place = tl.arange(0, 32)[None, None, :]
-        columns = tl.max_contiguous(tl.multiple_of(tl.arange(0, 4)[:, None, None] * 8 + place // 8 * 32 + place % 8, (1, 1, 8)), (1, 1, 8))
-        x += x_offsets[None, :, None]
+    # Triton does not swizzle this tile. As [octet, token, group's octet] it has no bank conflicts.
+    place = tl.arange(0, 32)[None, None, :]
+    columns = tl.arange(0, 4)[:, None, None] * 8 + place // 8 * 32 + place % 8
+    columns = tl.max_contiguous(tl.multiple_of(columns, (1, 1, 8)), (1, 1, 8))
+    x, is_token = x + x_offsets[None, :, None], is_token[None, :, None]
     totals = ()
     for _ in tl.static_range(_how_many(FORMATS)):
         totals += (tl.zeros((ROWS, TOKENS) if FLIPPED else (TOKENS, ROWS), tl.float32),)
@@ -142,13 +136,9 @@ def tiled_product(
     for at in range(0, row_groups, 4):
         next_planes = _read_all(weights, groups, row, group + at + 4, row_groups, FORMATS)
         column = at * 32 + columns
-        inputs = tl.load(x + column, column < row_groups * 32, 0.0)
-        if ORDER == 0:
-            inputs = _in_thread_order(inputs, TOKENS)
-        elif ORDER == 1:
-            inputs = tl.reshape(tl.permute(tl.reshape(inputs, (TOKENS, 4, 4, 2, 4)), (0, 1, 3, 2, 4)), (TOKENS, 128))
-        else:
-            inputs = tl.reshape(tl.permute(tl.reshape(inputs, (4, TOKENS, 4, 2, 4)), (1, 0, 3, 2, 4)), (TOKENS, 128))
+        inputs = tl.load(x + column, is_token & (column < row_groups * 32), 0.0)
+        inputs = tl.permute(tl.reshape(inputs, (4, TOKENS, 4, 2, 4)), (1, 0, 3, 2, 4))
+        inputs = tl.reshape(inputs, (TOKENS, 128))
         sums = ()
         for i in tl.static_range(_how_many(FORMATS)):
             tile = _tile(weights[i], planes[i], group + at, row_groups, inputs.dtype, _nth(FORMATS, i))

@@ -15,7 +15,7 @@ from glm5_sm120_patch.kernels.ggml.weight import Weight
 _SUM_COLUMNS = 1024
 
 
-@triton.jit(do_not_specialize=["routes_per_row", "row_octets", "groups", "row_groups", "x_octets"])
+@triton.jit(do_not_specialize=["routes_per_row", "row_octets", "groups", "row_groups", "x_octets", "row_tiles"])
 def _expert_kernel(
     x,
     first,
@@ -28,41 +28,41 @@ def _expert_kernel(
     groups,
     row_groups,
     x_octets,
+    row_tiles,
     FORMATS: tl.constexpr,
     ROUTES: tl.constexpr,
     ROWS: tl.constexpr,
     FLIPPED: tl.constexpr,
-    ORDER: tl.constexpr,
     EARLY: tl.constexpr,
 ):
     tiles = after_earlier_kernels(tiles, EARLY)
     rows = row_octets * 8
-    row_tiles = tl.cdiv(rows, ROWS)
     tile = tiles + 3 * (tl.program_id(0) // row_tiles)
     expert, start, end = tl.load(tile), tl.load(tile + 1), tl.load(tile + 2)
     if start < end:
         place = start + tl.arange(0, ROUTES)
         route = tl.load(order + tl.minimum(place, end - 1))
-        row = tl.program_id(0) % row_tiles * ROWS + tl.arange(0, ROWS)
-        sums = tiled_product(
-            x,
-            (route // routes_per_row).to(tl.int64) * x_octets * 8,
-            (first, second),
-            expert * rows + tl.minimum(row, rows - 1),
-            groups,
-            row_groups,
-            FORMATS,
-            FLIPPED,
-            ORDER,
-        )
-        result = sums[0]
-        if len(sums) == 2:
-            result *= tl.sigmoid(result) * sums[1]
-        tl.store(
-            out + route.to(tl.int64)[:, None] * rows + row[None, :],
-            narrow(result, out.dtype.element_ty),
-            (place < end)[:, None] & (row < rows)[None, :],
-        )
+        for first_row in range(tl.program_id(0) % row_tiles * ROWS, rows, row_tiles * ROWS):
+            row = first_row + tl.arange(0, ROWS)
+            sums = tiled_product(
+                x,
+                (route // routes_per_row).to(tl.int64) * x_octets * 8,
+                place < end,
+                (first, second),
+                expert * rows + tl.minimum(row, rows - 1),
+                groups,
+                row_groups,
+                FORMATS,
+                FLIPPED,
+            )
+            result = sums[0]
+            if len(sums) == 2:
+                result *= tl.sigmoid(result) * sums[1]
+            tl.store(
+                out + route.to(tl.int64)[:, None] * rows + row[None, :],
+                narrow(result, out.dtype.element_ty),
+                (place < end)[:, None] & (row < rows)[None, :],
+            )
 
 
 @triton.jit(
@@ -125,14 +125,15 @@ def _project(
     """A row for each route, from a row of `x` for each token or each route."""
     _, rows, columns = weights[0].shape
     out = x.new_empty(len(order), rows)
-    _expert_kernel[(len(tiles) * triton.cdiv(rows, tile.rows),)](
+    row_tiles = triton.cdiv(rows, tile.rows * tile.turns)
+    _expert_kernel[(len(tiles) * row_tiles,)](
         *(x, weights[0].data, weights[-1].data, order, tiles, out),
         *(len(order) // len(x), rows // 8, weights[0].groups, columns // GROUP, x.stride(0) // 8),
+        row_tiles,
         FORMATS=formats_of(*weights),
         ROUTES=tile.routes,
         ROWS=tile.rows,
         FLIPPED=tile.flipped,
-        ORDER=tile.order,
         num_warps=tile.warps,
         num_stages=tile.stages,
         **card_for(x.device).early_launch,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import NamedTuple
 
 import triton
@@ -21,7 +22,8 @@ class Slices(NamedTuple):
     tokens: int
     rows: int
     warps: int
-    unroll: int = 1
+    registers: int | None = None
+    """Given a limit, the assembler uses it to load earlier. Without one it saves registers."""
 
 
 class Tile(NamedTuple):
@@ -29,23 +31,33 @@ class Tile(NamedTuple):
 
     routes: int
     rows: int
-    warps: int = 4
-    stages: int = 2
-    flipped: bool = False
-    order: int = 1
+    warps: int
+    stages: int
+    turns: int = 1
+    """The tiles of rows that one program takes in turn. Short rows would not repay its start."""
+    flipped: bool = True
 
 
-def _warps(columns: int, most: int) -> int:
-    return most if columns >= most * STEP else 2
+# By the most routes that an expert has on average: the tiles for gate and up, and for down.
+TILES = {
+    12: (Tile(16, 64, warps=4, stages=3), Tile(16, 128, warps=4, stages=2, turns=4)),
+    64: (Tile(32, 64, warps=4, stages=3), Tile(32, 128, warps=4, stages=3, turns=4)),
+    math.inf: (
+        Tile(64, 128, warps=8, stages=3),
+        Tile(64, 128, warps=4, stages=3, turns=4, flipped=False),
+    ),
+}
 
 
 def linear_slices(tokens: int, rows: int, columns: int) -> Slices:
-    tile_tokens = 8 if tokens <= 8 else 32
-    return Slices(tile_tokens, _rows(16 if tokens <= 8 else 32, rows), _warps(columns, 8))
+    if tokens <= 16:
+        return Slices(8 if tokens <= 8 else 16, _rows(16, rows), _warps(columns, 8))
+    is_long = tokens <= 32 and columns >= 4096
+    return Slices(32, _rows(32, rows), _warps(columns, 8 if is_long else 4))
 
 
 def gate_up_slices(rows: int, columns: int) -> Slices:
-    return Slices(8, _rows(16, rows), _warps(columns, 8))
+    return Slices(8, _rows(16, rows), _warps(columns, 8), registers=128)
 
 
 def down_slices(rows: int) -> Slices:
@@ -53,9 +65,15 @@ def down_slices(rows: int) -> Slices:
 
 
 def expert_tiles(routes: int, experts: int, hidden: int, width: int) -> tuple[Tile, Tile]:
-    """For gate and up, and for down."""
-    tile_routes = 16 if routes <= 16 * experts else 64
-    return Tile(tile_routes, _rows(64, width)), Tile(tile_routes, _rows(128, hidden))
+    first, second = next(tiles for most, tiles in TILES.items() if routes <= most * experts)
+    return (
+        first._replace(rows=_rows(first.rows, width)),
+        second._replace(rows=_rows(second.rows, hidden)),
+    )
+
+
+def _warps(columns: int, most: int) -> int:
+    return most if columns >= most * STEP else 2
 
 
 def _rows(on_gpu: int, rows: int) -> int:

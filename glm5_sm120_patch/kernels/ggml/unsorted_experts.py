@@ -17,9 +17,9 @@ _SIZES = ["top_k", "experts", "rows", "groups", "row_groups"]
 
 
 @triton.jit
-def _first_column(sums):
+def _one_column(sums):
     """The tensor cores take 8 tokens, so a route's one token stands in all 8 columns."""
-    return tl.sum(tl.where(tl.arange(0, 8)[None, :] == 0, sums, 0.0), 1)
+    return tl.max(sums, 2)
 
 
 @triton.jit(do_not_specialize=[*_SIZES, "x_stride"], do_not_specialize_on_alignment=["ids"])
@@ -38,7 +38,6 @@ def _gate_up_kernel(
     FORMATS: tl.constexpr,
     ROWS: tl.constexpr,
     SLICES: tl.constexpr,
-    UNROLL: tl.constexpr,
     EARLY: tl.constexpr,
 ):
     ids = after_earlier_kernels(ids, EARLY)
@@ -57,10 +56,9 @@ def _gate_up_kernel(
             row_groups,
             SLICES,
             FORMATS,
-            UNROLL,
             EARLY,
         )
-        gated, linear = _first_column(tl.sum(gates, 0)), _first_column(tl.sum(ups, 0))
+        gated, linear = tl.split(tl.sum(tl.join(_one_column(gates), _one_column(ups)), 0))
         result = narrow(gated * tl.sigmoid(gated) * linear, out.dtype.element_ty)
         tl.store(out + route * rows + row, result, row < rows)
 
@@ -81,7 +79,6 @@ def _down_kernel(
     ROWS: tl.constexpr,
     SLICES: tl.constexpr,
     SLICES_PER_ROUTE: tl.constexpr,
-    UNROLL: tl.constexpr,
     EARLY: tl.constexpr,
 ):
     token, row = tl.program_id(1), tl.program_id(0) * ROWS + tl.arange(0, ROWS)
@@ -102,13 +99,12 @@ def _down_kernel(
                 row_groups,
                 SLICES_PER_ROUTE,
                 FORMAT,
-                UNROLL,
                 EARLY,
             )
             sums *= tl.load(route_weights + route)[:, None, None]
             total += tl.where(is_live[:, None, None], sums, 0.0)
     out = after_earlier_kernels(out, EARLY)  # even if no route was live
-    result = narrow(_first_column(tl.sum(total, 0)), out.dtype.element_ty)
+    result = narrow(tl.sum(_one_column(total), 0), out.dtype.element_ty)
     tl.store(out + token * rows + row, result, row < rows)
 
 
@@ -136,8 +132,8 @@ def run(
         FORMATS=formats_of(gate, up),
         ROWS=slices.rows,
         SLICES=slices.warps,
-        UNROLL=slices.unroll,
         num_warps=slices.warps,
+        maxnreg=slices.registers,
         **early,
     )
     slices = tiling.down_slices(hidden)
@@ -149,7 +145,7 @@ def run(
         SLICES=slices.warps,
         # Wide experts are whole ones, under expert parallelism, where most routes are skipped.
         SLICES_PER_ROUTE=slices.warps if width >= slices.warps * STEP else 1,
-        UNROLL=slices.unroll,
         num_warps=slices.warps,
+        maxnreg=slices.registers,
         **early,
     )

@@ -1,0 +1,1 @@
+"""References and sample inputs for the GGUF kernels. They need the gguf library."""

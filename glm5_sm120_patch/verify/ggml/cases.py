@@ -1,0 +1,68 @@
+"""Inputs that between them launch each GGUF kernel, with each tiling, for every type."""
+
+from __future__ import annotations
+
+import importlib.util
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+
+from glm5_sm120_patch import kernels
+from glm5_sm120_patch.core.ggml_types import TYPES
+from glm5_sm120_patch.kernels.ggml import tiling
+from glm5_sm120_patch.verify import accuracy
+from glm5_sm120_patch.verify.ggml import reference, samples
+from glm5_sm120_patch.verify.samples import Sampler
+
+_HIDDEN, _WIDTH, _TOP_K = 4096, 256, 4
+
+
+class GgufCase(NamedTuple):
+    type_name: str
+    tokens: int
+    experts: int = 0
+    """With none, this is a linear layer."""
+    dtype: torch.dtype = torch.bfloat16
+    hidden: int = _HIDDEN
+
+    @property
+    def kernel(self) -> str:
+        return "gguf_experts" if self.experts else "gguf_linear"
+
+    def arguments(self, device: torch.device | str) -> tuple[Any, ...]:
+        sampler = Sampler(device)
+        x = sampler.normal(self.tokens, self.hidden).to(self.dtype)
+        if not self.experts:
+            return x, samples.Quantised.random(sampler, self.type_name, 72, self.hidden)
+        names = self.type_name, self.type_name, self.type_name
+        weights, ids = samples.routes(sampler, self.tokens, self.experts, min(_TOP_K, self.experts))
+        ids[0, 0] = -1
+        return x, *samples.experts(sampler, names, self.experts, self.hidden, _WIDTH), weights, ids
+
+    def call(self, *arguments: Any) -> torch.Tensor:
+        return getattr(kernels, self.kernel)(*(getattr(a, "weight", a) for a in arguments))
+
+    def launch_on(self, device: torch.device | str) -> None:
+        self.call(*self.arguments(device))
+
+    def error_on(self, device: torch.device | str) -> accuracy.Error:
+        arguments = self.arguments(device)
+        twin = getattr(reference, self.kernel)(*arguments)
+        return accuracy.logits_error(self.call(*arguments), twin)
+
+
+def all_cases() -> Iterator[tuple[str, bool, GgufCase]]:
+    """Each case's name, whether `check` runs it, and the case. None without the gguf library."""
+    if importlib.util.find_spec("gguf") is None:
+        return
+    few_sorted = tiling.MOST_UNSORTED_ROUTES // _TOP_K + 1
+    for type_name in TYPES:
+        # The kernels share a type's decoder, and the types share the kernels.
+        is_example = type_name == "Q4_K"
+        for tokens in (3, 11, 20, 40, tiling.MOST_SLICED_TOKENS + 1):
+            name = f"GGUF linear: {type_name}, {tokens} tokens"
+            yield name, is_example or tokens == 3, GgufCase(type_name, tokens)
+        for tokens, experts in ((1, 4), (few_sorted, 12), (40, 4), (70, 4)):
+            name = f"GGUF experts: {type_name}, {tokens} tokens on {experts}"
+            yield name, is_example, GgufCase(type_name, tokens, experts, hidden=1024)

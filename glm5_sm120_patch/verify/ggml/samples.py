@@ -1,0 +1,74 @@
+"""Random quantised tensors whose values are known without decoding all of them."""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass
+
+import torch
+
+from glm5_sm120_patch import kernels
+from glm5_sm120_patch.core.ggml_types import TYPES
+from glm5_sm120_patch.kernels.ggml.weight import Weight
+from glm5_sm120_patch.verify.samples import Sampler
+
+_CANDIDATE_VALUES = 1 << 21
+
+
+@dataclass(eq=False)
+class Quantised:
+    """A tensor whose blocks are drawn from a small pool, which the gguf library has decoded."""
+
+    type_name: str
+    choices: torch.Tensor
+    """int32 `[..., rows, blocks]`: each block's place in the pool."""
+
+    @classmethod
+    def random(cls, sampler: Sampler, type_name: str, *shape: int) -> Quantised:
+        blocks, _ = _pool(type_name, sampler.device)
+        row_blocks = shape[-1] // TYPES[type_name].block_values
+        return cls(type_name, sampler.integers(len(blocks), *shape[:-1], row_blocks))
+
+    def blocks(self) -> torch.Tensor:
+        return _pool(self.type_name, self.choices.device)[0][self.choices].flatten(-2)
+
+    def values(self, *expert: int) -> torch.Tensor:
+        """fp32: the whole tensor, or one expert's matrix."""
+        return _pool(self.type_name, self.choices.device)[1][self.choices[expert]].flatten(-2)
+
+    @functools.cached_property
+    def weight(self) -> Weight:
+        return kernels.gguf_weight(self.blocks(), self.type_name)
+
+
+@functools.cache
+def _pool(type_name: str, device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
+    """Random bytes that happen to decode to weights of a trained model's size, and those."""
+    import gguf
+    import numpy
+
+    kind = TYPES[type_name]
+    shape = _CANDIDATE_VALUES // kind.block_values, kind.block_bytes
+    blocks = numpy.random.default_rng(0).integers(256, size=shape, dtype=numpy.uint8)
+    with numpy.errstate(all="ignore"):
+        values = gguf.dequantize(blocks, gguf.GGMLQuantizationType[type_name])
+    largest = numpy.abs(values).max(1)
+    is_kept = (largest > 0.01) & (largest < 0.15)
+    return torch.from_numpy(blocks[is_kept]).to(device), torch.from_numpy(values[is_kept]).to(device)
+
+
+def experts(
+    sampler: Sampler, type_names: tuple[str, str, str], count: int, hidden: int, width: int
+) -> tuple[Quantised, ...]:
+    """Gate, up and down."""
+    shapes = (width, hidden), (width, hidden), (hidden, width)
+    return tuple(
+        Quantised.random(sampler, name, count, *shape)
+        for name, shape in zip(type_names, shapes, strict=True)
+    )
+
+
+def routes(sampler: Sampler, tokens: int, count: int, top_k: int) -> tuple[torch.Tensor, ...]:
+    """`topk_weights` and `topk_ids`, spread evenly over `count` experts."""
+    scores, ids = sampler.normal(tokens, count).topk(top_k)
+    return scores.softmax(1), ids.int()
