@@ -12,7 +12,7 @@ import triton.language as tl
 
 from glm5_sm120_patch.core.ggml_types import GROUP, SUPERBLOCK
 from glm5_sm120_patch.kernels.ggml import codebooks, weight
-from glm5_sm120_patch.kernels.ggml.instructions import in_register, load, permute
+from glm5_sm120_patch.kernels.ggml.instructions import halves, in_register, load, permute
 
 # The lists of numbers in Weight.format, after the type's name.
 BANDED, CODEBOOK_BYTES, GROUP_PLANES, SUPERBLOCK_PLANES, LEVELS = map(tl.constexpr, range(1, 6))
@@ -110,12 +110,7 @@ def _tiny_bytes(words):
     converting an integer.
     """
     even, odd = words & 0x00FF00FF, permute(words, 0, tl.full((), 0x4341, tl.uint32))
-    return tl.interleave(_halves(even), _halves(odd))
-
-
-@triton.jit
-def _halves(words):
-    return tl.interleave(_half(words), _half(words >> 16))
+    return tl.interleave(halves(even), halves(odd))
 
 
 @triton.jit

@@ -85,6 +85,20 @@ def permute(low, high, selectors):
 
 
 @triton.jit
+def halves(words):
+    """Each word's two fp16 values, as fp32."""
+    if _INTERPRETED:
+        both = tl.interleave(words, words >> 16).to(tl.uint16)
+        return both.to(tl.float16, bitcast=True).to(tl.float32)
+    else:
+        TEXT: tl.constexpr = (
+            "{ .reg .f16 a, b; mov.b32 {a, b}, $2; cvt.f32.f16 $0, a; cvt.f32.f16 $1, b; }"
+        )
+        low, high = tl.inline_asm_elementwise(TEXT, "=f,=f,r", [words], (tl.float32,) * 2, True, 1)
+        return tl.interleave(low, high)
+
+
+@triton.jit
 def after_earlier_kernels(pointer, EARLY: tl.constexpr):
     """Wait for the kernel before, and return a pointer whose `load`s cannot move above the wait."""
     if EARLY:

@@ -13,11 +13,19 @@ from glm5_sm120_patch.kernels.ggml import tiling
 from glm5_sm120_patch.kernels.ggml.activations import DTYPES, aligned
 from glm5_sm120_patch.kernels.ggml.decode import decode, read
 from glm5_sm120_patch.kernels.ggml.instructions import after_earlier_kernels
-from glm5_sm120_patch.kernels.ggml.products import sliced_product, sum_of_slices
+from glm5_sm120_patch.kernels.ggml.products import sliced_product
 from glm5_sm120_patch.kernels.ggml.weight import BAND, Weight, expect_weight
 
 _MOST_DECODED_VALUES = 1 << 25
 _DECODED_TILE = (128, 32) if INTERPRETED else (BAND, 16)  # rows and groups
+
+
+@triton.jit
+def _sum_of_slices(sums):
+    """Add `[slices, rows, tokens]` up across the warps. `tl.sum` would have each warp add all."""
+    SHAPE: tl.constexpr = (sums.shape[1], sums.shape[2], sums.shape[0] // 2, 2)
+    even, odd = tl.split(tl.reshape(tl.permute(sums, (1, 2, 0)), SHAPE))
+    return tl.sum(even + odd, 2)
 
 
 @triton.jit(do_not_specialize=["tokens", "rows", "groups", "row_groups", "x_stride"])
@@ -39,7 +47,7 @@ def _linear_kernel(
     data = after_earlier_kernels(data, EARLY)
     row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
     token = (tl.program_id(1) * TOKENS + tl.arange(0, TOKENS)).to(tl.int64)
-    (sums,) = sliced_product(
+    sums = sliced_product(
         x,
         tl.broadcast_to(tl.minimum(token, tokens - 1)[None, :] * x_stride, (SLICES, TOKENS)),
         (data,),
@@ -49,11 +57,12 @@ def _linear_kernel(
         row_groups,
         SLICES,
         FORMAT,
+        None,
         EARLY,
     )
     if EARLY:
         gdc_launch_dependents()
-    result = narrow(sum_of_slices(sums), out.dtype.element_ty)
+    result = narrow(_sum_of_slices(sums), out.dtype.element_ty)
     is_result = (row < rows)[:, None] & (token < tokens)[None, :]
     tl.store(out + token[None, :] * rows + row[:, None], result, is_result)
 

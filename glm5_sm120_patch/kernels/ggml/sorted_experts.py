@@ -9,7 +9,7 @@ from glm5_sm120_patch.kernels.common.card import card_for
 from glm5_sm120_patch.kernels.common.rounding import narrow
 from glm5_sm120_patch.kernels.ggml import routing, tiling
 from glm5_sm120_patch.kernels.ggml.instructions import after_earlier_kernels, widen
-from glm5_sm120_patch.kernels.ggml.products import formats_of, tiled_product
+from glm5_sm120_patch.kernels.ggml.products import swiglu, tiled_product
 from glm5_sm120_patch.kernels.ggml.weight import Weight
 
 _SUM_COLUMNS = 1024
@@ -29,7 +29,8 @@ def _expert_kernel(
     row_groups,
     x_octets,
     row_tiles,
-    FORMATS: tl.constexpr,
+    FIRST: tl.constexpr,
+    SECOND: tl.constexpr,
     ROUTES: tl.constexpr,
     ROWS: tl.constexpr,
     FLIPPED: tl.constexpr,
@@ -44,7 +45,7 @@ def _expert_kernel(
         route = tl.load(order + tl.minimum(place, end - 1))
         for first_row in range(tl.program_id(0) % row_tiles * ROWS, rows, row_tiles * ROWS):
             row = first_row + tl.arange(0, ROWS)
-            sums = tiled_product(
+            result = tiled_product(
                 x,
                 (route // routes_per_row).to(tl.int64) * x_octets * 8,
                 place < end,
@@ -52,12 +53,12 @@ def _expert_kernel(
                 expert * rows + tl.minimum(row, rows - 1),
                 groups,
                 row_groups,
-                FORMATS,
+                FIRST,
+                SECOND,
                 FLIPPED,
             )
-            result = sums[0]
-            if len(sums) == 2:
-                result *= tl.sigmoid(result) * sums[1]
+            if SECOND is not None:
+                result = swiglu(result)
             tl.store(
                 out + route.to(tl.int64)[:, None] * rows + row[None, :],
                 narrow(result, out.dtype.element_ty),
@@ -130,7 +131,8 @@ def _project(
         *(x, weights[0].data, weights[-1].data, order, tiles, out),
         *(len(order) // len(x), rows // 8, weights[0].groups, columns // GROUP, x.stride(0) // 8),
         row_tiles,
-        FORMATS=formats_of(*weights),
+        FIRST=weights[0].format,
+        SECOND=weights[1].format if weights[1:] else None,
         ROUTES=tile.routes,
         ROWS=tile.rows,
         FLIPPED=tile.flipped,

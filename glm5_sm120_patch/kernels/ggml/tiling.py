@@ -43,7 +43,7 @@ TILES = {
     12: (Tile(16, 64, warps=4, stages=3), Tile(16, 128, warps=4, stages=2, turns=4)),
     64: (Tile(32, 64, warps=4, stages=3), Tile(32, 128, warps=4, stages=3, turns=4)),
     math.inf: (
-        Tile(64, 128, warps=8, stages=3),
+        Tile(64, 128, warps=8, stages=3, flipped=False),
         Tile(64, 128, warps=4, stages=3, turns=4, flipped=False),
     ),
 }

@@ -10,7 +10,7 @@ from glm5_sm120_patch.kernels.common.card import card_for
 from glm5_sm120_patch.kernels.common.rounding import narrow
 from glm5_sm120_patch.kernels.ggml import tiling
 from glm5_sm120_patch.kernels.ggml.instructions import after_earlier_kernels
-from glm5_sm120_patch.kernels.ggml.products import formats_of, sliced_product
+from glm5_sm120_patch.kernels.ggml.products import sliced_product, swiglu
 from glm5_sm120_patch.kernels.ggml.weight import STEP, Weight
 
 _SIZES = ["top_k", "experts", "rows", "groups", "row_groups"]
@@ -35,7 +35,8 @@ def _gate_up_kernel(
     groups,
     row_groups,
     x_stride,
-    FORMATS: tl.constexpr,
+    GATE: tl.constexpr,
+    UP: tl.constexpr,
     ROWS: tl.constexpr,
     SLICES: tl.constexpr,
     EARLY: tl.constexpr,
@@ -46,7 +47,7 @@ def _gate_up_kernel(
     route, row = tl.program_id(1), tl.program_id(0) * ROWS + tl.arange(0, ROWS)
     expert = tl.load(ids + route)
     if (expert >= 0) & (expert < experts):
-        gates, ups = sliced_product(
+        sums = sliced_product(
             x + (route // top_k).to(tl.int64) * x_stride,
             tl.zeros((SLICES, 8), tl.int32),
             (gate, up),
@@ -55,12 +56,12 @@ def _gate_up_kernel(
             groups,
             row_groups,
             SLICES,
-            FORMATS,
+            GATE,
+            UP,
             EARLY,
         )
-        gated, linear = tl.split(tl.sum(tl.join(_one_column(gates), _one_column(ups)), 0))
-        result = narrow(gated * tl.sigmoid(gated) * linear, out.dtype.element_ty)
-        tl.store(out + route * rows + row, result, row < rows)
+        result = narrow(swiglu(tl.sum(_one_column(sums), 0)[None, :]), out.dtype.element_ty)
+        tl.store(out + route * rows + row[None, :], result, row[None, :] < rows)
 
 
 @triton.jit(do_not_specialize=_SIZES, do_not_specialize_on_alignment=["ids", "route_weights"])
@@ -89,7 +90,7 @@ def _down_kernel(
         expert = tl.load(ids + route)
         is_live = (choice < top_k) & (expert >= 0) & (expert < experts)
         if SLICES_PER_ROUTE == 1 or _is_expert(ids + token * top_k + first, experts):
-            (sums,) = sliced_product(
+            sums = sliced_product(
                 x,
                 tl.broadcast_to((route * row_groups * 32)[:, None], (SLICES, 8)),
                 (down,),
@@ -99,6 +100,7 @@ def _down_kernel(
                 row_groups,
                 SLICES_PER_ROUTE,
                 FORMAT,
+                None,
                 EARLY,
             )
             sums *= tl.load(route_weights + route)[:, None, None]
@@ -129,7 +131,8 @@ def run(
     _gate_up_kernel[triton.cdiv(width, slices.rows), tokens * top_k](
         *(x, gate.data, up.data, topk_ids, activated),
         *(top_k, experts, width, gate.groups, hidden // GROUP, x.stride(0)),
-        FORMATS=formats_of(gate, up),
+        GATE=gate.format,
+        UP=up.format,
         ROWS=slices.rows,
         SLICES=slices.warps,
         num_warps=slices.warps,
