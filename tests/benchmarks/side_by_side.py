@@ -1,9 +1,10 @@
-"""Our engine and stock vLLM's on one Hopper card, each in its own process, measured in turn.
+"""Engines on one Hopper card, each in its own process, measured in turn.
 
 The model is one TP8 rank's share of GLM-5's first six layers, with random weights.
 """
 
 import contextlib
+import functools
 import json
 import multiprocessing
 import os
@@ -31,12 +32,12 @@ CONFIG = MODEL.config() | {
 class Engine:
     """A benchmark adds its measurements as methods."""
 
-    def __init__(self, folder, cache, **arguments):
+    def __init__(self, folder, cache, load_format="dummy", **arguments):
         from vllm import LLM
 
         self._llm = LLM(
             folder,
-            load_format="dummy",
+            load_format=load_format,
             skip_tokenizer_init=True,
             kv_cache_dtype=cache,
             max_num_seqs=32,
@@ -62,31 +63,41 @@ class Engine:
 
 @contextlib.contextmanager
 def started(engine_class, cache):
-    """Yields a pipe for each mode once both engines are up, so that neither disturbs the other."""
-    spawn, pipes, processes = multiprocessing.get_context("spawn"), {}, []
+    """Yields a pipe to our engine and one to stock vLLM's, by their modes."""
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(CONFIG))
-        try:
-            for mode in (OURS, STOCK):
-                pipes[mode], theirs = spawn.Pipe()
-                arguments = (theirs, engine_class, folder, mode, cache)
-                processes.append(spawn.Process(target=_serve, args=arguments))
-                processes[-1].start()
-                theirs.close()  # so that a dead engine ends our wait
-            for pipe in pipes.values():
-                pipe.recv()
+        build = functools.partial(engine_class, folder, cache)
+        with running({mode: (mode, build) for mode in (OURS, STOCK)}) as pipes:
             yield pipes
-        finally:
-            for pipe in pipes.values():
-                pipe.close()
-            for process in processes:
-                process.join()
 
 
-def _serve(pipe, engine_class, folder, mode, cache):
+@contextlib.contextmanager
+def running(engines):
+    """Yields a pipe for each name once all engines are up, so that none disturbs another.
+
+    `engines` gives each name a mode, and a function that builds its engine.
+    """
+    spawn, pipes, processes = multiprocessing.get_context("spawn"), {}, []
+    try:
+        for name, (mode, build) in engines.items():
+            pipes[name], theirs = spawn.Pipe()
+            processes.append(spawn.Process(target=_serve, args=(theirs, mode, build)))
+            processes[-1].start()
+            theirs.close()  # so that a dead engine ends our wait
+        for pipe in pipes.values():
+            pipe.recv()
+        yield pipes
+    finally:
+        for pipe in pipes.values():
+            pipe.close()
+        for process in processes:
+            process.join()
+
+
+def _serve(pipe, mode, build):
     os.dup2(2, 1)  # vLLM logs to stdout
     os.environ.update(loopback.ENVIRONMENT, GLM5_SM120_PATCH=mode, VLLM_USE_FLASHINFER_SAMPLER="0")
-    engine = engine_class(folder, cache)
+    engine = build()
     with contextlib.suppress(EOFError, BrokenPipeError):
         pipe.send("ready")
         while True:
@@ -95,10 +106,10 @@ def _serve(pipe, engine_class, folder, mode, cache):
 
 
 def in_turn(pipes, rounds, method, argument):
-    """Each mode's results. They alternate, so that a drifting clock slows both alike."""
-    results = {mode: [] for mode in pipes}
+    """Each engine's results. They alternate, so that a drifting clock slows both alike."""
+    results = {name: [] for name in pipes}
     for _ in range(rounds):
-        for mode, pipe in pipes.items():
+        for name, pipe in pipes.items():
             pipe.send((method, argument))
-            results[mode].append(pipe.recv())
+            results[name].append(pipe.recv())
     return results
