@@ -9,8 +9,8 @@ INSTALLED := .venv/installed-$(VLLM)
 PYTEST := $(BIN)/python -m pytest -n $(JOBS) --dist loadgroup
 WRITE_DOCS := PYTHONPATH=tests $(BIN)/python -m engines.releases.write_docs
 SANITIZED := patches/test_top_k.py \
-	$(patsubst %,kernels/test_%.py,attention indexer sharding) \
-	$(patsubst %,kernels/hostile/test_%.py,drafts_past_the_end far_offsets far_pools memcheck \
+	$(patsubst %,kernels/test_%.py,attention gguf_experts gguf_types gguf_linear indexer sharding) \
+	$(patsubst %,kernels/hostile/test_%.py,drafts_past_the_end far_offsets far_pools far_weights memcheck \
 	padded_replay work_follows_context written_caches)
 
 # Without bytecode, every process would compile torch and vLLM again as it imports them.

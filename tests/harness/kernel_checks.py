@@ -1,11 +1,14 @@
 """Assertions that the kernels' tests share."""
 
+import contextlib
+
 import pytest
 import torch
 
 from glm5_sm120_patch.verify import accuracy, reference
 from glm5_sm120_patch.verify.ampere import effects
-from harness.memcheck import INTERPRETED
+from harness.engine import variants
+from harness.memcheck import INTERPRETED, around_launches
 
 interpreter_only = pytest.mark.skipif(not INTERPRETED, reason="needs Triton's interpreter")
 either_cache = pytest.mark.parametrize("cache_dtype", [torch.bfloat16, torch.uint8], ids=str)
@@ -28,3 +31,11 @@ def effects_of(kernel, arguments):
 
 def assert_same_effects(found, expected):
     assert [name for name in expected if not same_bytes(found[name], expected[name])] == []
+
+
+@contextlib.contextmanager
+def launched_variants():
+    """Yields the set of compiled variants that the launches inside need. None of them runs."""
+    found = set()
+    with around_launches(lambda _, *launch: found.add(variants.of_launch(*launch))):
+        yield found

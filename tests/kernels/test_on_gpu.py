@@ -46,6 +46,23 @@ def test_a_graph_replays_bitwise_what_a_launch_gives(sampler, name):
         assert torch.equal(replayed[defined], expected)
 
 
+@pytest.mark.parametrize(
+    "name", [name for name in cases.COMMON if "GGUF" in name and "Q4_K" in name]
+)
+def test_a_graph_replays_a_gguf_product_bitwise_on_new_inputs(name):
+    case = cases.ALL[name]
+    x, *rest = case.arguments("cuda")
+    first = x.clone()
+    expected = [case.call(each, *rest) for each in (first, -first)]
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        replayed = case.call(x * 1, *rest)  # the product must wait for the kernel before it
+    for turn in range(20):
+        x.copy_(-first if turn % 2 else first)
+        graph.replay()
+        assert torch.equal(replayed, expected[turn % 2])
+
+
 def test_logits_with_more_than_2_to_the_31_elements(sampler):
     q, k, k_scale, *by_row = sampler.prefill(2100, 1 << 20, 32)
     logits = kernels.indexer_logits(q, k, k_scale, *by_row)

@@ -129,10 +129,7 @@ def _centred(codes, CENTRE: tl.constexpr, scale, is_live):
 @triton.jit
 def _uniform(planes, is_live, NAME: tl.constexpr):
     """The types whose codes are evenly spaced."""
-    if NAME == "Q8_0":
-        codes = tl.interleave(planes[0], planes[1])
-    else:
-        codes = _codes(planes[0])
+    codes = tl.interleave(planes[0], planes[1]) if NAME == "Q8_0" else _codes(planes[0])
     if (NAME == "Q5_0" or NAME == "Q5_1") or (NAME == "Q5_K" or NAME == "Q6_K"):
         codes |= _codes(planes[1]) << 4
     elif NAME == "Q3_K":
@@ -165,7 +162,11 @@ def _levels(selectors, upper, FORMAT: tl.constexpr):
     if _count(FORMAT, LEVELS) == 2:
         return permute(a, b, selectors | upper & 0x4444)
     else:
-        later = permute(in_register(_number(FORMAT, LEVELS, 2)), in_register(_number(FORMAT, LEVELS, 3)), selectors)
+        later = permute(
+            in_register(_number(FORMAT, LEVELS, 2)),
+            in_register(_number(FORMAT, LEVELS, 3)),
+            selectors,
+        )
         return permute(permute(a, b, selectors), later, 0x3210 | upper & 0x4444)
 
 
@@ -248,8 +249,12 @@ def _base_three(codebook, planes, group, is_live, FORMAT: tl.constexpr):
     """TQ1_0: two numbers in base 81, whose digits are four trits each."""
     last = planes[1] | (planes[2] >> (group % _PER_SUPERBLOCK * 4).to(tl.uint32) & 15) << 16
     first = planes[0]
-    even = tl.interleave(tl.interleave(first, first // 81**4), tl.interleave(first // 81**2, last // 81))
-    odd = tl.interleave(tl.interleave(first // 81, last), tl.interleave(first // 81**3, last // 81**2))
+    even = tl.interleave(
+        tl.interleave(first, first // 81**4), tl.interleave(first // 81**2, last // 81)
+    )
+    odd = tl.interleave(
+        tl.interleave(first // 81, last), tl.interleave(first // 81**3, last // 81**2)
+    )
     numbers = tl.interleave(even, odd)
     codes = _levels(_look_up(codebook, numbers % 81), 0, FORMAT)
     return _centred(codes, _LEVEL_OFFSET, _half(planes[3]), is_live)

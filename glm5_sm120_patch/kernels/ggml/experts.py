@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 
 from glm5_sm120_patch.kernels.common.arguments import expect, launching_on
-from glm5_sm120_patch.kernels.ggml import routing, sorted_experts, tiling, unsorted_experts
+from glm5_sm120_patch.kernels.ggml import sorted_experts, tiling, unsorted_experts
 from glm5_sm120_patch.kernels.ggml.activations import DTYPES, aligned
 from glm5_sm120_patch.kernels.ggml.weight import Weight, expect_weight
 
@@ -47,20 +47,10 @@ def gguf_experts(
     return out
 
 
-def _route_bytes(gate: Weight) -> int:
-    """A route's activation, its result and its place in the order."""
-    _, width, hidden = gate.shape
-    return 2 * (width + hidden) + 4
-
-
 def _tokens_at_once(top_k: int, gate: Weight) -> int:
-    return max(min(_MOST_SCRATCH_BYTES // _route_bytes(gate), _MOST_ROUTES) // top_k, 1)
-
-
-def scratch_bytes(tokens: int, top_k: int, gate: Weight) -> int:
-    """The most that a call with up to this many tokens takes beside its result."""
-    routes = min(tokens, _tokens_at_once(top_k, gate)) * top_k
-    return routes * _route_bytes(gate) + 12 * routing.most_tiles(routes, gate.shape[0], 16)
+    _, width, hidden = gate.shape
+    route_bytes = 2 * (width + hidden) + 8  # its activation, its result, and its share of the order
+    return max(min(_MOST_SCRATCH_BYTES // route_bytes, _MOST_ROUTES) // top_k, 1)
 
 
 def warm_up(

@@ -50,7 +50,9 @@ def load(start, index, WIDTH: tl.constexpr, is_live=True, CONSTANT: tl.constexpr
             )
             return tl.interleave(tl.interleave(a, c), tl.interleave(b, d))
         elif WIDTH == 8:
-            a, b = tl.inline_asm_elementwise(TEXT, "=r,=r,l,r,r", operands, (tl.uint32,) * 2, True, 1)
+            a, b = tl.inline_asm_elementwise(
+                TEXT, "=r,=r,l,r,r", operands, (tl.uint32,) * 2, True, 1
+            )
             return tl.interleave(a, b)
         else:
             return tl.inline_asm_elementwise(TEXT, "=r,l,r,r", operands, tl.uint32, True, 1)

@@ -149,11 +149,6 @@ def _rows_at_once(weight: Weight) -> int:
     return min(rows, max(_MOST_DECODED_VALUES // columns // 256 * 256, BAND))
 
 
-def scratch_bytes(tokens: int, weight: Weight) -> int:
-    """The most that a call with up to this many tokens takes beside its result."""
-    return 2 * _rows_at_once(weight) * weight.shape[1] * (tokens > tiling.MOST_SLICED_TOKENS)
-
-
 def warm_up(weight: Weight, dtype: torch.dtype, most_tokens: int) -> None:
     """Launch each variant that up to this many tokens can need."""
     counts = range(min(most_tokens, tiling.MOST_SLICED_TOKENS), 0, -1)

@@ -51,12 +51,14 @@ def _decode_both(
     FIRST: tl.constexpr,
     SECOND: tl.constexpr,
 ):
-    """`[slices, rows, 128]`, with zeros past a row's end and the second's rows below the first's."""
+    """`[slices, rows, 128]`, the second's rows below the first's, and zeros past their end."""
     values = decode(weights[0], planes[0], group, group < row_groups, FIRST)
     tile = _in_thread_order(narrow(values, DTYPE), SLICES)
     if SECOND is not None:
         values = decode(weights[1], planes[1], group, group < row_groups, SECOND)
-        both = tl.permute(tl.join(tile, _in_thread_order(narrow(values, DTYPE), SLICES)), 0, 3, 1, 2)
+        both = tl.permute(
+            tl.join(tile, _in_thread_order(narrow(values, DTYPE), SLICES)), 0, 3, 1, 2
+        )
         tile = tl.reshape(both, (SLICES, 2 * tile.shape[1], 128))
     return tile
 

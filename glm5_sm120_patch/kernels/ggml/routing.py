@@ -43,10 +43,6 @@ def _sort_kernel(
         tl.store(tiles + 3 * tile + 2, end, tile < end_tile)
 
 
-def most_tiles(routes: int, experts: int, tile_routes: int) -> int:
-    return routes // tile_routes + experts
-
-
 def sort_routes(
     ids: torch.Tensor, experts: int, tile_routes: int
 ) -> tuple[torch.Tensor, torch.Tensor]:
@@ -55,7 +51,7 @@ def sort_routes(
     A tile whose start is not below its limit is empty. An id that names no expert is left out.
     """
     routes = ids.numel()
-    order, tiles = ids.new_empty(routes), ids.new_empty(most_tiles(routes, experts, tile_routes), 3)
+    order, tiles = ids.new_empty(routes), ids.new_empty(routes // tile_routes + experts, 3)
     _sort_kernel[(experts,)](
         *(ids, order, tiles, routes, tile_routes, len(tiles)),
         BLOCK=2048,

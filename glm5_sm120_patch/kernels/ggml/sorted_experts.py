@@ -15,7 +15,16 @@ from glm5_sm120_patch.kernels.ggml.weight import Weight
 _SUM_COLUMNS = 1024
 
 
-@triton.jit(do_not_specialize=["routes_per_row", "row_octets", "groups", "row_groups", "x_octets", "row_tiles"])
+@triton.jit(
+    do_not_specialize=[
+        "routes_per_row",
+        "row_octets",
+        "groups",
+        "row_groups",
+        "x_octets",
+        "row_tiles",
+    ]
+)
 def _expert_kernel(
     x,
     first,

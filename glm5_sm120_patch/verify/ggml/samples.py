@@ -54,7 +54,9 @@ def _pool(type_name: str, device: torch.device) -> tuple[torch.Tensor, torch.Ten
         values = gguf.dequantize(blocks, gguf.GGMLQuantizationType[type_name])
     largest = numpy.abs(values).max(1)
     is_kept = (largest > 0.01) & (largest < 0.15)
-    return torch.from_numpy(blocks[is_kept]).to(device), torch.from_numpy(values[is_kept]).to(device)
+    return torch.from_numpy(blocks[is_kept]).to(device), torch.from_numpy(values[is_kept]).to(
+        device
+    )
 
 
 def experts(

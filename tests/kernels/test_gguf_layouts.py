@@ -1,0 +1,42 @@
+"""The installed Triton keeps GGUF weights in registers, from their load to the tensor cores.
+
+If it did not, results would stay right and take several times as long.
+"""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+COMPILE = """
+import json, sys
+from glm5_sm120_patch.cli.check import compile_only
+from glm5_sm120_patch.kernels.common import arguments
+from glm5_sm120_patch.verify import cases
+
+compiled = compile_only.compile_instead_of_launching(int(sys.argv[1]))
+with arguments.allowing_cpu_tensors():
+    for name in cases.ALL:
+        if name.startswith("GGUF") and f" {sys.argv[2]}," in name:
+            cases.ALL[name].launch_on("cpu")
+print(json.dumps([kernel.asm["ttgir"] for kernel in compiled]))
+"""
+OTHERS = [(120, "IQ2_XS"), (89, "IQ3_XXS"), (86, "Q8_0"), (80, "Q6_K"), (121, "MXFP4")]
+
+
+@pytest.mark.parametrize(
+    ("sm", "type_name"),
+    [(120, "Q4_K"), *(pytest.param(*each, marks=pytest.mark.slow) for each in OTHERS)],
+)
+def test_no_operand_changes_its_layout_on_the_way_to_a_product(sm, type_name):
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    command = [sys.executable, "-c", COMPILE, str(sm), type_name]
+    output = subprocess.run(command, env=environment, check=True, stdout=subprocess.PIPE).stdout
+    products = [code for code in json.loads(output) if "tt.dot" in code]
+    assert len(products) == 12
+    for code in products:
+        before = code[: code.index("tt.dot")]
+        assert "convert_layout" not in before
+        assert "local_alloc %" not in before  # as opposed to the activations' empty buffers
