@@ -35,7 +35,7 @@ def test_no_operand_changes_its_layout_on_the_way_to_a_product(sm, type_name):
     command = [sys.executable, "-c", COMPILE, str(sm), type_name]
     output = subprocess.run(command, env=environment, check=True, stdout=subprocess.PIPE).stdout
     products = [code for code in json.loads(output) if "tt.dot" in code]
-    assert len(products) == 12
+    assert len(products) == 14
     for code in products:
         before = code[: code.index("tt.dot")]
         assert "convert_layout" not in before

@@ -81,6 +81,8 @@ def render(report: dict[str, Any]) -> str:
     else:
         done = "match their torch twins in Triton's interpreter; nothing ran on a GPU"
     verdict = f"{sum(r['ok'] for r in results)} of {len(results)} cases {done}."
+    if not any(result["case"].startswith("GGUF") for result in results):
+        verdict += " The GGUF kernels were left out; to include them, run `pip install gguf`."
     if not report["ok"]:
         verdict += " Do not serve with these kernels here; please report this with --json."
     return f"{console.table(('case', 'verdict', 'detail'), rows)}\n\n{verdict}"

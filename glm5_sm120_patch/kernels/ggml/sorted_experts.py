@@ -145,7 +145,6 @@ def _project(
         ROUTES=tile.routes,
         ROWS=tile.rows,
         FLIPPED=tile.flipped,
-        num_warps=tile.warps,
         num_stages=tile.stages,
         **card_for(x.device).early_launch,
     )

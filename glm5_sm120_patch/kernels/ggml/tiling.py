@@ -31,7 +31,6 @@ class Tile(NamedTuple):
 
     routes: int
     rows: int
-    warps: int
     stages: int
     turns: int = 1
     """The tiles of rows that one program takes in turn. Short rows would not repay its start."""
@@ -39,29 +38,28 @@ class Tile(NamedTuple):
 
 
 # By the most routes that an expert has on average: the tiles for gate and up, and for down.
+# Other shapes can be ten times slower: Triton must give each of the four warps its own rows.
 TILES = {
-    12: (Tile(16, 64, warps=4, stages=3), Tile(16, 128, warps=4, stages=2, turns=4)),
-    64: (Tile(32, 64, warps=4, stages=3), Tile(32, 128, warps=4, stages=3, turns=4)),
-    math.inf: (
-        Tile(64, 128, warps=8, stages=3, flipped=False),
-        Tile(64, 128, warps=4, stages=3, turns=4, flipped=False),
-    ),
+    3: (Tile(8, 64, stages=3), Tile(8, 128, stages=2, turns=4)),
+    12: (Tile(16, 64, stages=3), Tile(16, 128, stages=2, turns=4)),
+    64: (Tile(32, 64, stages=3), Tile(32, 128, stages=3, turns=4)),
+    math.inf: (Tile(64, 64, stages=2, flipped=False), Tile(64, 128, 3, turns=12, flipped=False)),
 }
 
 
 def linear_slices(tokens: int, rows: int, columns: int) -> Slices:
     if tokens <= 16:
-        return Slices(8 if tokens <= 8 else 16, _rows(16, rows), _warps(columns, 8))
+        return Slices(8 if tokens <= 8 else 16, _rows(16, rows), _warps(columns, 8), registers=128)
     is_long = tokens <= 32 and columns >= 4096
     return Slices(32, _rows(32, rows), _warps(columns, 8 if is_long else 4))
 
 
 def gate_up_slices(rows: int, columns: int) -> Slices:
-    return Slices(8, _rows(16, rows), _warps(columns, 8), registers=128)
+    return Slices(8, _rows(8, rows), _warps(columns, 8), registers=80)
 
 
 def down_slices(rows: int) -> Slices:
-    return Slices(8, _rows(16, rows), 8)
+    return Slices(8, _rows(16, rows), 8, registers=80)
 
 
 def expert_tiles(routes: int, experts: int, hidden: int, width: int) -> tuple[Tile, Tile]:

@@ -23,7 +23,6 @@ class GgufCase(NamedTuple):
     tokens: int
     experts: int = 0
     """With none, this is a linear layer."""
-    dtype: torch.dtype = torch.bfloat16
     hidden: int = _HIDDEN
 
     @property
@@ -32,7 +31,7 @@ class GgufCase(NamedTuple):
 
     def arguments(self, device: torch.device | str) -> tuple[Any, ...]:
         sampler = Sampler(device)
-        x = sampler.normal(self.tokens, self.hidden).to(self.dtype)
+        x = sampler.normal(self.tokens, self.hidden).bfloat16()
         if not self.experts:
             return x, samples.Quantised.random(sampler, self.type_name, 72, self.hidden)
         names = self.type_name, self.type_name, self.type_name
@@ -63,6 +62,7 @@ def all_cases() -> Iterator[tuple[str, bool, GgufCase]]:
         for tokens in (3, 11, 20, 40, tiling.MOST_SLICED_TOKENS + 1):
             name = f"GGUF linear: {type_name}, {tokens} tokens"
             yield name, is_example or tokens == 3, GgufCase(type_name, tokens)
-        for tokens, experts in ((1, 4), (few_sorted, 12), (40, 4), (70, 4)):
+        for tokens, experts in ((1, 4), (few_sorted, 44), (few_sorted, 12), (40, 4), (70, 4)):
             name = f"GGUF experts: {type_name}, {tokens} tokens on {experts}"
-            yield name, is_example, GgufCase(type_name, tokens, experts, hidden=1024)
+            hidden = 1024 if tokens == 1 else 256
+            yield name, is_example, GgufCase(type_name, tokens, experts, hidden)
