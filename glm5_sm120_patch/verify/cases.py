@@ -203,9 +203,10 @@ def _all_cases() -> tuple[dict[str, AnyCase], list[str]]:
         name = f"context over {ranks} ranks"
         cases[name] = ShardedCase(ranks, interleave)
         common.extend([name] * (ranks == 8))
-    for name, is_common, case in itertools.chain(
+    others: Iterator[tuple[str, bool, AnyCase]] = itertools.chain(
         _ampere_cases(), _flash_cases(), gguf_cases.all_cases()
-    ):
+    )
+    for name, is_common, case in others:
         cases[name] = case
         common.extend([name] * is_common)
     return cases, common

@@ -16,8 +16,8 @@ from glm5_sm120_patch.core.ggml_types import TYPES
 # Those that published files have for their experts.
 EXPERT_TYPES = [name for name in TYPES if name.endswith("_K") or name.startswith(("IQ", "MX"))]
 SHAPES = [
-    *(gguf_shapes.GgufExperts(n, t) for n in EXPERT_TYPES for t in gguf_shapes.EXPERT_TOKENS),
     *gguf_shapes.LINEAR,
+    *(gguf_shapes.GgufExperts(n, t) for n in EXPERT_TYPES for t in gguf_shapes.EXPERT_TOKENS),
 ]
 
 

@@ -121,4 +121,6 @@ LINEAR = [
     for tokens in LINEAR_TOKENS
 ]
 _EXPERTS = [GgufExperts(name, tokens) for name in ("Q4_K", "IQ2_XS") for tokens in EXPERT_TOKENS]
-ALL = [*_EXPERTS, *LINEAR] if importlib.util.find_spec("gguf") else []
+ALL: list[GgufExperts | GgufLinear] = (
+    [*_EXPERTS, *LINEAR] if importlib.util.find_spec("gguf") else []
+)
