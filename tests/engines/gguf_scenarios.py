@@ -117,7 +117,7 @@ ON_GPU = {
     "k-quants-served": replace(_ON_GPU, chats=chats(_LARGER), named=FOLDER, over_http=True),
     "k-quants-mtp-fp8": replace(_ON_GPU, engine_args=FP8 | mtp(2)),
     "i-quants-sm80-offload": replace(
-        _ON_GPU, model=_I_QUANTS, sm=80, engine_args={"cpu_offload_gb": 0.003}
+        _ON_GPU, model=_I_QUANTS, sm=80, engine_args={"cpu_offload_gb": 0.002}
     ),
     "four-types-cold": replace(
         _ON_GPU,

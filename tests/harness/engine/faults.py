@@ -145,15 +145,19 @@ def lose_final_norm():
 def forget_generated_folders():
     """Start a worker as on another node, which has its own cache and none of the front end's."""
 
-    def load_model(original, worker, args, kwargs):
-        model = worker.vllm_config.model_config
+    def start(original, worker, args, kwargs):
+        model = kwargs["vllm_config"].model_config
         for field in ("model", "tokenizer"):
             setattr(model, field, os.path.join("/absent", Path(getattr(model, field)).name))
         original(*args, **kwargs)
-        assert Path(model.model, "config.json").is_file()
+
+    def load_model(original, worker, args, kwargs):
+        original(*args, **kwargs)
+        assert Path(worker.vllm_config.model_config.model, "config.json").is_file()
 
     @when_imported("vllm.v1.worker.gpu_worker")
     def _(module):
+        wrap_function_wrapper(module, "Worker.__init__", start)
         wrap_function_wrapper(module, "Worker.load_model", load_model)
 
 
