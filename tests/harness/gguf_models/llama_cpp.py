@@ -33,10 +33,12 @@ def _run(program, *arguments):
 
 
 def complete(model, prompt, new_tokens, log):
-    """Greedy tokens, and their log-probabilities."""
-    request = {"prompt": prompt, "n_predict": new_tokens, "temperature": 0, "n_probs": 1}
+    """The likeliest tokens among plain words, and their log-probabilities among all tokens."""
+    request = {"prompt": prompt, "n_predict": new_tokens, "temperature": 0, "n_probs": 512}
+    # A random model's other bytes are seldom UTF-8, and the server then answers with an error.
+    request |= {"grammar": "root ::= [a-z ]+", "ignore_eos": True}
     with _server(model, log) as port:
-        answer = _send(port, "POST", "/completion", json.dumps(request | {"ignore_eos": True}))
+        answer = _send(port, "POST", "/completion", json.dumps(request))
     steps = answer["completion_probabilities"]
     return [step["id"] for step in steps], [step["logprob"] for step in steps]
 
