@@ -24,15 +24,14 @@ _LAYER = re.compile(r"model\.layers\.\d+\.")
 _PROGRESS = "Loading GGUF weights: {percentage:3.0f}% in {elapsed}, {remaining} left\n"
 
 
-def install(vllm_config: Any, header: Header) -> None:
+def install(header: Header) -> None:
     """Have vLLM load this engine's models from the file. A process holds one engine's at a time."""
-    _register(vllm_config.load_config.load_format)
     Loader.header = header
     warm_up.models.clear()
 
 
 @functools.cache
-def _register(load_format: str) -> None:
+def register(load_format: str) -> None:
     register_model_loader(load_format)(Loader)
 
 

@@ -9,7 +9,7 @@ from glm5_sm120_patch.planning.gguf.plan import header_for_worker
 from glm5_sm120_patch.shim.patch import Mismatch, Patch, Wrapper, expect_parameters
 from glm5_sm120_patch.shim.plan import plan_of
 
-_SEAM = "Worker.load_model"
+_START, _LOAD = "Worker.init_device", "Worker.load_model"
 # What our loader and layers use of vLLM, by module. Importing those here would be too early.
 _USED = {
     "vllm.model_executor.model_loader": ("def register_model_loader(",),
@@ -26,12 +26,22 @@ _USED = {
 
 
 def _probe(module: ModuleType) -> dict[str, Wrapper]:
-    expect_parameters(module, _SEAM, "self, load_dummy_weights")
+    expect_parameters(module, _START, "self")
+    expect_parameters(module, _LOAD, "self, load_dummy_weights")
     for name, signs in _USED.items():
         for sign in signs:
             if sign not in host.source_of(name):
                 raise Mismatch(f"`{sign}` in {name}", "none")
-    return {_SEAM: _load_model}
+    return {_START: _init_device, _LOAD: _load_model}
+
+
+def _init_device(wrapped: Any, worker: Any, args: Any, kwargs: Any) -> Any:
+    """Some releases ask for the loader already here, to learn of memory that others hold."""
+    if worker.vllm_config.load_config.load_format == gguf_plan.LOAD_FORMAT:
+        from glm5_sm120_patch.backend.gguf import loader
+
+        loader.register(gguf_plan.LOAD_FORMAT)
+    return wrapped(*args, **kwargs)
 
 
 def _load_model(wrapped: Any, worker: Any, args: Any, kwargs: Any) -> Any:
@@ -40,7 +50,7 @@ def _load_model(wrapped: Any, worker: Any, args: Any, kwargs: Any) -> Any:
         from glm5_sm120_patch.backend.gguf import loader
 
         header = header_for_worker(plan, worker.vllm_config)
-        loader.install(worker.vllm_config, header)
+        loader.install(header)
     return wrapped(*args, **kwargs)
 
 

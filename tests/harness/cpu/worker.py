@@ -30,13 +30,16 @@ def _keep_torchs_products(batch_invariant):
 def _start_without_a_device(sizes_its_cache, gpu_worker):
     import torch
 
-    def init_device(worker):
+    def init_device(self):
+        worker = self
         worker.device = torch.device("cpu")
         config = worker.vllm_config
         gpu_worker.init_worker_distributed_environment(
             config, worker.rank, worker.distributed_init_method, worker.local_rank, "gloo"
         )
         gpu_worker.set_random_seed(config.model_config.seed)
+        if hasattr(gpu_worker, "get_model_loader"):  # the real one asks it about memory here
+            gpu_worker.get_model_loader(config.load_config).get_external_weight_memory(config)
         worker.init_snapshot = gpu_worker.MemorySnapshot(device=worker.device, auto_measure=False)
         worker.init_snapshot.free_memory = MEMORY
         worker.init_free_memory = worker.requested_memory = MEMORY
