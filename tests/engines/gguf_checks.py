@@ -4,10 +4,12 @@ from engines.gguf_scenarios import ORDINARY_TOKEN
 from harness.gguf_models import vocabulary
 
 
-def runs_on_our_kernels(worker):
-    assert "GGUF" in worker.status["plan"]["features"]
-    assert "ggml.linear" in worker.launches
-    assert any(name.startswith("ggml.") and "experts" in name for name in worker.launches)
+def runs_on_our_kernels(outcome):
+    for worker in outcome.succeeded().workers:
+        assert "GGUF" in worker.status["plan"]["features"]
+        assert "ggml.linear" in worker.launches
+    # A pipeline stage may have only dense layers.
+    assert any(name.startswith("ggml.") and "experts" in name for name in outcome.launches)
 
 
 def chats_stop_at_every_end_of_turn(engine):

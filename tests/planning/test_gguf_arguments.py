@@ -167,5 +167,7 @@ def test_a_release_with_its_own_loader_keeps_it_and_refuses_our_files(sessions, 
     assert "Upgrade to vLLM 0.24" in seen["error"]
     assert "Upgrade to vLLM 0.24" in vllm.configure_gguf(model=str(ours))["error"]
     folder = original(LLAMA)
-    seen = vllm.configure_gguf(model=str(theirs), tokenizer=folder, hf_config_path=folder)
-    assert (seen["error"], seen["plan"], seen["load_format"]) == (None, None, "gguf")
+    flags = {"tokenizer": folder, "hf_config_path": folder, "dtype": "float16"}
+    seen = vllm.configure_gguf(model=str(theirs), **flags)
+    assert seen["error"] is None
+    assert (seen["plan"], seen["load_format"]) == (None, "gguf")

@@ -61,7 +61,6 @@ def add_to(plan: Plan, vllm_config: Any) -> None:
 
 def header_for_worker(plan: Plan, vllm_config: Any) -> Header:
     """Read and check this node's copy of the file, which may first have to be downloaded."""
-    model = vllm_config.model_config
     header = _read(plan, vllm_config)
     if header.digest != plan["gguf"]:
         raise Refusal(
@@ -69,7 +68,8 @@ def header_for_worker(plan: Plan, vllm_config: Any) -> Header:
             "Give every node the same file."
         )
     checks.check_engine(vllm_config, header, str(header.shards[0]))
-    _restore_folders(model, header)
+    for model in filter(None, (vllm_config.model_config, checks.draft_of(vllm_config))):
+        _restore_folders(model, header)
     return header
 
 

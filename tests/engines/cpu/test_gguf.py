@@ -35,8 +35,8 @@ def test_proposals_are_the_reference_drafts(engine, record_property):
 
 @on_engines(*(name for name in SCENARIOS if name != "bf16"))
 def test_our_kernels_serve_it_and_the_warm_up_missed_no_variant(engine):
-    for worker in engine.outcome.succeeded().workers:
-        gguf_checks.runs_on_our_kernels(worker)
+    gguf_checks.runs_on_our_kernels(engine.outcome)
+    for worker in engine.outcome.workers:
         assert worker.has_gguf_plugin == (engine.scenario.overlay is not None)
         assert worker.variants_missed_by_our_warm_up == []
     assert "Loading GGUF weights: 100%" in engine.outcome.log

@@ -48,7 +48,7 @@ def test_our_kernels_are_in_the_graphs_and_none_is_compiled_late(engine, measure
     worker = engine.worker
     late = {name: n for name, n in worker.late_compiles.items() if "glm5_sm120_patch" in name}
     measured(graph_replays=worker.graph_replays, shared_memory=worker.shared_memory, late=late)
-    gguf_checks.runs_on_our_kernels(worker)
+    gguf_checks.runs_on_our_kernels(engine.outcome)
     assert not worker.has_gguf_plugin
     assert worker.graph_replays > 0
     assert set(worker.captured_launches) >= DECODE_KERNELS | {"ggml.linear"}

@@ -2,6 +2,7 @@
 
 import importlib
 import inspect
+import itertools
 import json
 import os
 import re
@@ -143,11 +144,12 @@ def lose_final_norm():
 
 
 def forget_generated_folders():
-    """Start a worker as on another node, which has its own cache and none of the front end's."""
+    """Start a drafting worker as on another node, which lacks the front end's cache."""
 
     def start(original, worker, args, kwargs):
-        model = kwargs["vllm_config"].model_config
-        for field in ("model", "tokenizer"):
+        config = kwargs["vllm_config"]
+        models = config.model_config, config.speculative_config.draft_model_config
+        for model, field in itertools.product(models, ("model", "tokenizer")):
             setattr(model, field, os.path.join("/absent", Path(getattr(model, field)).name))
         original(*args, **kwargs)
 
