@@ -7,7 +7,7 @@ import pytest
 
 AT_THE_TARGETS = {
     "q4_k": {"decode": 101, "prefill": 61, "decode_graph": 150, "routing": [1.5]},
-    "iq": {"decode": 101, "prefill": 51, "decode_graph": 90, "routing": [1.5]},
+    "iq": {"decode": 90, "prefill": 51, "decode_graph": 101, "routing": [1.5]},
     "bf16": {"decode": 100, "prefill": 100, "decode_graph": 100, "routing": [1.5]},
 }
 
@@ -27,7 +27,7 @@ class Pipe:
     ("name", "changes", "missed"),
     [
         ("iq", {}, []),
-        ("iq", {"decode": 100}, ["decode"]),
+        ("iq", {"decode_graph": 100}, ["decode_graph"]),
         ("q4_k", {"prefill": 55}, ["prefill"]),
         ("bf16", {"routing": [1.5, 32]}, ["routing"]),
         ("bf16", {"routing": [], "decode_graph": None}, ["routing"]),

@@ -18,6 +18,13 @@ class Probes:
                 mean, deviation = wide.distribution(name, weight.shape[-1], weight.dim() == 1)
                 weight.data.normal_(mean, deviation)
 
+    def spread_routes(self):
+        """Makes a token's embedding outweigh what the layers add, which is alike for all tokens.
+
+        Otherwise a random model sends nearly every token to the same few experts.
+        """
+        self.get_model().model.embed_tokens.weight.data.normal_(0, 1000)
+
     def start_counting_routes(self):
         from vllm.model_executor.layers.fused_moe.router.fused_moe_router import FusedMoERouter
 

@@ -7,7 +7,7 @@ from harness.engine.marks import Suite
 from harness.engine.scenario import Batch, Scenario, mtp, parallel, random_prompts
 from harness.gguf_models import vocabulary
 from harness.gguf_models.engines import FOLDER, ON_HUB, ORIGINAL, PLUGIN, GgufPool
-from harness.gguf_models.spec import MIXES, GgufSpec
+from harness.gguf_models.spec import GgufSpec
 from harness.releases import LEGACY_MODEL_CODE, NEW_MODEL_CODE
 
 from glm5_sm120_patch.core.host import TESTED_RELEASES
@@ -105,13 +105,6 @@ _ON_GPU = Scenario(
     engine_args=BF16,
     faults=("forbid_deep_gemm",),
 )
-# As in a published Q4 file. Start-up compiles kernels for each type.
-MIXES["four-types"] = {
-    "blk.1.ffn_down_exps.*": "Q6_K",
-    "*.ffn_down_exps.*": "Q5_K",
-    "*.ffn_*": "Q4_K",
-    "*": "Q8_0",
-}
 _I_QUANTS = replace(_LARGER, mix="i-quants", tensors_a_shard=0)
 ON_GPU = {
     "k-quants-served": replace(_ON_GPU, chats=chats(_LARGER), named=FOLDER, over_http=True),

@@ -48,6 +48,13 @@ MIXES = {
         "blk.0.ffn_*": "Q4_K",
         "*": "Q8_0",
     },
+    # As in a published Q4 file. Start-up compiles kernels for each type.
+    "four-types": {
+        "blk.1.ffn_down_exps.*": "Q6_K",
+        "*.ffn_down_exps.*": "Q5_K",
+        "*.ffn_*": "Q4_K",
+        "*": "Q8_0",
+    },
     "mxfp4": {"*_exps.*": "MXFP4", "*": "Q8_0"},
 }
 
