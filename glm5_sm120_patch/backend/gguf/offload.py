@@ -25,7 +25,7 @@ _THEN = {"self_attn", "gate_up_proj", "down_proj"}
 def experts_first() -> Iterator[None]:
     """Reorder the offloading of a model that is built inside, unless the user chose an order."""
     offloader = get_offloader()
-    if not isinstance(offloader, UVAOffloader) or offloader.cpu_offload_params:
+    if not isinstance(offloader, UVAOffloader):
         yield
         return
     wrap_modules = offloader.wrap_modules
@@ -37,5 +37,11 @@ def experts_first() -> Iterator[None]:
                 layers = wrap_modules(layers, *args, **kwargs)
         return layers
 
-    with shadowed(offloader, "wrap_modules", in_two_passes):
+    wrap = wrap_modules if offloader.cpu_offload_params else in_two_passes
+    # torch rounds what it pins up to a power of two. vLLM's UVA view pins the exact size itself.
+    is_torch_pinning = offloader.pin_memory and not offloader.uva_offloading
+    with (
+        shadowed(offloader, "wrap_modules", wrap),
+        shadowed(offloader, "pin_memory", is_torch_pinning),
+    ):
         yield

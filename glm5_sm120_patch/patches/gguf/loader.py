@@ -21,7 +21,12 @@ _USED = {
         "self.shard_indices.org_vocab_start_index",
         "self.shard_indices.org_vocab_end_index",
     ),
-    "vllm.model_executor.offloader.uva": ("self.cpu_offload_params", "def wrap_modules("),
+    "vllm.model_executor.offloader.uva": (
+        "self.cpu_offload_params",
+        "self.pin_memory",
+        "self.uva_offloading",
+        "def wrap_modules(",
+    ),
 }
 
 
