@@ -18,7 +18,6 @@ _OF_THE_ARCHITECTURE = {
     "attention_bias": False,
     "moe_layer_freq": 1,
     "rope_interleave": True,
-    "indexer_rope_interleave": True,
 }
 # What llama.cpp takes an absent key for.
 _WHEN_ABSENT = {

@@ -41,7 +41,7 @@ _OPTIONAL = {
 }
 _DERIVED = (
     *("num_hidden_layers", "qk_nope_head_dim", "scoring_func"),
-    *("tie_word_embeddings", "topk_method"),
+    *("tie_word_embeddings", "topk_method", "indexer_rope_interleave"),
 )
 _ROPE = {"rope_theta": "rope.freq_base", "factor": "rope.scaling.factor"}
 _MAY_BE_ZERO = ("leading_dense_block_count", "expert_shared_count", "nextn_predict_layers")
@@ -78,6 +78,8 @@ def config_of(header: Header) -> SimpleNamespace:
         # The layout has a head of its own, and a bias for the router.
         tie_word_embeddings=False,
         topk_method="noaux_tc",
+        # Without it vLLM rotates other pairs, and long prompts attend to the wrong tokens.
+        indexer_rope_interleave=True,
     )
 
 
