@@ -62,7 +62,7 @@ def start_of(files: Files, name: str, length: int = 64) -> bytes:
 def read_json(files: Files, name: str) -> tuple[dict[str, Any], str]:
     """The object in a file, and the file's encoding."""
     where = os.path.join(files.location, name)
-    if files.sizes[name] > _LARGEST_JSON or name.endswith(".safetensors"):
+    if files.sizes[name] > _LARGEST_JSON or name.endswith((".safetensors", ".gguf")):
         raise Refusal(f"{where} is not a JSON file. Give the model's folder or its config.json.")
     raw = start_of(files, name, files.sizes[name])
     if raw.startswith(LFS_POINTER):

@@ -108,6 +108,12 @@ def test_a_mistyped_path_is_not_taken_for_a_hub_name(hub, monkeypatch, tmp_path)
     assert hub.requests == []
 
 
+@pytest.mark.parametrize("name", ["/absent/folder:Q4_K_M", "./absent:Q4_K_M"])
+def test_a_mistyped_folder_with_a_quantisation_is_named(name):
+    with pytest.raises(Refusal, match="is no file or folder"):
+        locate.find(name)
+
+
 def test_a_hub_models_architecture_and_header_cost_a_range_a_shard(hub, folder):
     assert locate.find("owner/model:Q8_0").architecture() == "qwen3"
     assert len(hub.sent) == 1

@@ -9,6 +9,8 @@ import threading
 from urllib.parse import unquote
 
 NAME = "owner/model"
+GGUF_NAME = f"{NAME}-GGUF"  # the same folder, as publishers name theirs
+_NAMES = f"(?:{NAME}|{GGUF_NAME})"
 COMMIT = "c0ffee".ljust(40, "0")
 
 
@@ -18,15 +20,15 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         hub.requests.append(path)
         revision = f"(?:{hub.branch}|{COMMIT})"
         files = {str(f.relative_to(hub.folder)): f for f in hub.folder.rglob("*") if f.is_file()}
-        file = re.fullmatch(f"/{NAME}/resolve/{revision}/(.+)", path)
+        file = re.fullmatch(f"/{_NAMES}/resolve/{revision}/(.+)", path)
         if hub.token and self.headers["Authorization"] != f"Bearer {hub.token}":
             self._answer(401, b"{}")
-        elif re.fullmatch(f"/api/models/{NAME}(/revision/{revision})?", path):
+        elif re.fullmatch(f"/api/models/{_NAMES}(/revision/{revision})?", path):
             siblings = [{"rfilename": name} for name in files]
             self._answer(
                 200, json.dumps({"id": NAME, "sha": COMMIT, "siblings": siblings}).encode()
             )
-        elif re.fullmatch(f"/api/models/{NAME}/tree/{revision}/?", path):
+        elif re.fullmatch(f"/api/models/{_NAMES}/tree/{revision}/?", path):
             tree = [
                 {"type": "file", "oid": "0", "path": name, "size": each.stat().st_size}
                 for name, each in files.items()

@@ -7,7 +7,10 @@ import shutil
 import pytest
 from harness.gguf_models import installs, vocabulary
 from harness.gguf_models.engines import ON_HUB, hub_cache
+from harness.mock_hub import GGUF_NAME
 from harness.models.checkpoint import _save_tokenizer
+
+from glm5_sm120_patch.core.errors import PREFIX
 
 MTP = {"method": "mtp", "num_speculative_tokens": 1}
 LLAMA = {
@@ -58,6 +61,19 @@ def test_the_file_is_enough(vllm, shards, small, tmp_path, way):
     assert seen["draft"].endswith("_mtp")
 
 
+def test_a_repository_without_a_quantisation_lists_its_models(vllm, shards, write, tmp_path):
+    write(name="model-Q8_0.gguf")
+    seen = vllm.configure_gguf(model=GGUF_NAME, hub=str(tmp_path))
+    assert f"Name one: {GGUF_NAME}:Q4_K_M, {GGUF_NAME}:Q8_0." in seen["error"]
+    assert seen["downloads"] == []
+
+
+def test_a_repository_with_a_config_keeps_its_own_error(vllm, shards, tmp_path):
+    (tmp_path / "config.json").write_text("{}")
+    seen = vllm.configure_gguf(model=GGUF_NAME, hub=str(tmp_path))
+    assert PREFIX not in seen["error"]
+
+
 def test_each_node_downloads_a_hub_model(vllm, shards, tmp_path):
     seen = served(vllm.configure_gguf(model=ON_HUB, hub=str(tmp_path), on_another_node=True))
     assert sorted(seen["downloads"]) == sorted(2 * [shard.name for shard in shards])
@@ -86,6 +102,7 @@ def test_nothing_is_downloaded_for_an_engine_that_is_refused(vllm, shards, tmp_p
         ({"quantization": "fp8"}, "--quantization fp8 is not supported with a GGUF"),
         ({"load_format": "dummy"}, "--load-format dummy is not supported with a GGUF"),
         ({"data_parallel_size": 2}, "--data-parallel-size is not supported with a GGUF"),
+        ({"offload_group_size": 2}, "--offload-group-size is not supported with a GGUF"),
         ({"attention_backend": "TRITON_MLA"}, "Remove --attention-backend"),
         ({"hf_overrides": {"routed_scaling_factor": 1.0}}, "is 2.5 in the file and 1.0"),
         ({"hf_config_path": "/"}, "--hf-config-path / has no config.json"),

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from glm5_sm120_patch.checkpoint.files import Files, Folder
+from glm5_sm120_patch.checkpoint.files import CONFIG, Files, Folder
 from glm5_sm120_patch.checkpoint.gguf import choices, parser, shards
 from glm5_sm120_patch.checkpoint.locate import HUB_NAME
 from glm5_sm120_patch.core.errors import Refusal, some_of
@@ -101,7 +101,7 @@ def find(
         from glm5_sm120_patch.checkpoint.hub import Access
 
         return _on_hub(place, quant, parts.get("file"), Access(revision, cache_dir, token))
-    if path.suffix.lower() == ".gguf":
+    if path.suffix.lower() == ".gguf" or place.startswith(("/", "./", "../")):
         raise Refusal(f"{model!r} is no file or folder. Check its path.")
     return None
 
@@ -110,6 +110,25 @@ def ask_for_one(files: Files, place: str) -> None:
     """Raises a Refusal that lists the GGUF models among these files, if there are any."""
     if models := choices.models_among(files.sizes):
         raise Refusal(f"{place} holds GGUF files. Name one: {_listed(place, models, models)}.")
+
+
+def ask_for_one_on_hub(
+    model: str,
+    revision: str | None = None,
+    cache_dir: str | None = None,
+    token: str | bool | None = None,
+) -> None:
+    """As `ask_for_one`, for a repository that is named for GGUF and has nothing else to serve."""
+    if not HUB_NAME.fullmatch(model) or "gguf" not in model.lower() or os.path.exists(model):
+        return
+    try:
+        from glm5_sm120_patch.checkpoint import hub
+
+        files = hub.open_repository(model, hub.Access(revision, cache_dir, token))
+    except Refusal:
+        return
+    if not any(name == CONFIG or _OTHER_WEIGHTS.fullmatch(name) for name in files.sizes):
+        ask_for_one(files, model)
 
 
 def _is_gguf(path: Path) -> bool:

@@ -57,7 +57,8 @@ def _create(wrapped: Any, engine_args: Any, args: Any, kwargs: Any) -> Any:
         return wrapped(*args, **kwargs)
     found = launches.find(engine_args)
     if found is None:
-        return wrapped(*args, **kwargs)
+        with launches.listing_choices(engine_args):
+            return wrapped(*args, **kwargs)
     if (architecture := found.architecture()) != launches.ARCHITECTURE:
         return others.configure(lambda: wrapped(*args, **kwargs), name, architecture)
     from glm5_sm120_patch.planning.gguf import arguments  # it needs the optional gguf library

@@ -9,6 +9,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+from glm5_sm120_patch.checkpoint.files import Folder, read_json
 from glm5_sm120_patch.checkpoint.gguf import export
 from glm5_sm120_patch.checkpoint.gguf.config import generation_config_json
 from glm5_sm120_patch.checkpoint.gguf.header import Header
@@ -53,11 +54,13 @@ def _ends_of_turn(config: dict[str, Any]) -> list[int]:
 
 
 def _read(model: str, name: str, revision: str | None) -> Any:
+    if os.path.exists(model):
+        path = Path(model) if os.path.isfile(model) else Path(model, name)
+        files = Folder(path.parent, [path.name])
+        return read_json(files, path.name)[0] if files.sizes else None
     from vllm.transformers_utils.repo_utils import get_hf_file_to_dict
 
     try:
-        if os.path.isfile(model):
-            return json.loads(Path(model).read_text())
         return get_hf_file_to_dict(name, model, revision)
     except (OSError, ValueError) as error:
         raise Refusal(

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import contextvars
 import os
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -40,14 +41,33 @@ def find(engine_args: Any) -> Found | None:
     """Return the GGUF model of any architecture, or None if the model is not a GGUF."""
     from glm5_sm120_patch.checkpoint.gguf import locate
 
-    access = engine_args.revision, engine_args.download_dir, engine_args.hf_token
     try:
-        return locate.find(name_in(engine_args), *access)
+        return locate.find(name_in(engine_args), *_access(engine_args))
     except locate.Unclear as error:
         # Whatever reads other architectures has its own rules for choosing a file.
         if error.candidates and all(c.architecture() != ARCHITECTURE for c in error.candidates):
             return error.candidates[0]
         raise
+
+
+@contextlib.contextmanager
+def listing_choices(engine_args: Any) -> Iterator[None]:
+    """List a GGUF repository's models if vLLM fails on its bare name.
+
+    The hub is asked only after the failure, so that an engine which starts costs no request.
+    """
+    try:
+        yield
+    except (OSError, ValueError):
+        from glm5_sm120_patch.checkpoint.gguf import locate
+
+        if not engine_args.hf_config_path:
+            locate.ask_for_one_on_hub(name_in(engine_args), *_access(engine_args))
+        raise
+
+
+def _access(engine_args: Any) -> tuple[str | None, str | None, str | bool | None]:
+    return engine_args.revision, engine_args.download_dir, engine_args.hf_token
 
 
 def is_our_local_file(name: str) -> bool:
