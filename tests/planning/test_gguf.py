@@ -16,18 +16,12 @@ Kind = gguf.GGMLQuantizationType
 ONES = numpy.ones(256, numpy.float32), Kind.F32
 
 
-def offloading(backend="auto", group_size=0):
-    prefetch = SimpleNamespace(offload_group_size=group_size)
-    return SimpleNamespace(offload_backend=backend, prefetch=prefetch)
-
-
 @pytest.fixture
 def engine(small):
     """As much of a VllmConfig as the plan reads."""
 
     def engine(path, config=(), model=(), parallel=(), draft=None, **others):
         settings = {"quantization": None, "model": "original", "model_weights": str(path)}
-        settings |= {"enable_sleep_mode": False}
         hf_config = SimpleNamespace(**small.config() | dict(config))
         split = {"tensor_parallel_size": 1, "data_parallel_size": 1}
         split |= {"enable_expert_parallel": False, "enable_eplb": False}
@@ -37,7 +31,6 @@ def engine(small):
             ),
             "parallel_config": SimpleNamespace(**split | dict(parallel)),
             "lora_config": None,
-            "offload_config": offloading(),
             "speculative_config": draft
             and SimpleNamespace(
                 method=draft[0], draft_model_config=SimpleNamespace(model=draft[1])
@@ -143,9 +136,6 @@ def test_the_config_of_another_model_is_refused(start, write, config, cause):
         ({"parallel": {"data_parallel_size": 2}}, "--data-parallel-size is not"),
         ({"lora_config": object()}, "--enable-lora is not"),
         ({"parallel": {"enable_eplb": True}}, "--enable-eplb is not"),
-        ({"model": {"enable_sleep_mode": True}}, "--enable-sleep-mode is not"),
-        ({"offload_config": offloading(group_size=2)}, "--offload-group-size is not"),
-        ({"offload_config": offloading("prefetch")}, "--offload-backend prefetch is not"),
         ({"model": {"quantization": "fp8"}}, "a quantization_config in --hf-overrides is not"),
         ({"draft": ("eagle3", "elsewhere")}, "a draft other than"),
         ({"draft": ("mtp", "elsewhere")}, "a draft other than"),

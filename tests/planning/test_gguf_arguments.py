@@ -102,7 +102,6 @@ def test_nothing_is_downloaded_for_an_engine_that_is_refused(vllm, shards, tmp_p
         ({"quantization": "fp8"}, "--quantization fp8 is not supported with a GGUF"),
         ({"load_format": "dummy"}, "--load-format dummy is not supported with a GGUF"),
         ({"data_parallel_size": 2}, "--data-parallel-size is not supported with a GGUF"),
-        ({"offload_group_size": 2}, "--offload-group-size is not supported with a GGUF"),
         ({"attention_backend": "TRITON_MLA"}, "Remove --attention-backend"),
         ({"hf_overrides": {"routed_scaling_factor": 1.0}}, "is 2.5 in the file and 1.0"),
         ({"hf_config_path": "/"}, "--hf-config-path / has no config.json"),

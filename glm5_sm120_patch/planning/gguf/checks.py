@@ -60,7 +60,6 @@ def draft_of(vllm_config: Any) -> Any:
 def _check_flags(vllm_config: Any) -> None:
     parallel, speculation = vllm_config.parallel_config, vllm_config.speculative_config
     model, draft = vllm_config.model_config, draft_of(vllm_config)
-    offload = vllm_config.offload_config
     _refuse_any(
         {
             "--data-parallel-size": parallel.data_parallel_size > 1,
@@ -68,10 +67,6 @@ def _check_flags(vllm_config: Any) -> None:
             "--enable-eplb": parallel.enable_eplb,
             "--enable-elastic-ep": getattr(parallel, "enable_elastic_ep", False),
             "--enable-lora": vllm_config.lora_config is not None,
-            # These move the weights' bytes behind our layers, which has never been run.
-            "--enable-sleep-mode": model.enable_sleep_mode,
-            "--offload-group-size": offload.prefetch.offload_group_size > 0,
-            "--offload-backend prefetch": offload.offload_backend == "prefetch",
             # Our kernels choose their tiling by the size of the batch.
             settings.BATCH_INVARIANT: settings.is_batch_invariant(),
             "a quantization_config in --hf-overrides": model.quantization is not None,
