@@ -35,7 +35,7 @@ test-slow: $(INSTALLED)
 
 # ONLY="0.24 or sm86" runs those alone, and keeps the other recorded results.
 test-releases: $(INSTALLED)
-	$(PYTEST) -m releases -k "$(ONLY)" tests/engines/releases; status=$$?; $(WRITE_DOCS) && exit $$status
+	$(PYTEST) -m releases -k "$(ONLY)" tests/core tests/engines/releases; status=$$?; $(WRITE_DOCS) && exit $$status
 
 docs: $(INSTALLED)
 	$(WRITE_DOCS)

@@ -17,7 +17,7 @@ def describe_process() -> dict[str, object]:
         "active": state.is_active,
         "vllm": host.vllm_version(),
         "vllm_tested": host.is_tested_release(),
-        "plan": dict(plan) if plan else None,
+        "plan": plan.as_data() if plan else None,
         "patches": [_describe_patch(patch) for patch in patches.ALL],
     }
 

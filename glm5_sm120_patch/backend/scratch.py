@@ -5,7 +5,7 @@ from __future__ import annotations
 from glm5_sm120_patch.backend.indexer.dcp import ROWS_AN_EXCHANGE
 from glm5_sm120_patch.backend.workload import Workload
 from glm5_sm120_patch.core import settings
-from glm5_sm120_patch.kernels.common.formats import LATENT, ROPE
+from glm5_sm120_patch.core.cache_formats import LATENT, ROPE
 from glm5_sm120_patch.kernels.indexer import paged_logits, prefill_logits
 
 

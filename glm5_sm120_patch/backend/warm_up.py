@@ -12,6 +12,7 @@ import torch
 
 from glm5_sm120_patch import kernels
 from glm5_sm120_patch.backend.workload import Workload, attention_layers
+from glm5_sm120_patch.core import cache_formats
 from glm5_sm120_patch.kernels.attention import merge
 from glm5_sm120_patch.kernels.common import formats
 from glm5_sm120_patch.kernels.dcp import topk as dcp_topk
@@ -46,7 +47,7 @@ def _indexer_caches(vllm_config: Any) -> list[torch.Tensor]:
     caches = [_cache(layer) for layer in layers if hasattr(layer, "kv_cache")]
     tensors = [cache for cache in caches if isinstance(cache, torch.Tensor)]
     return list(
-        {c.stride(): c for c in tensors if c.shape[-1] == formats.INDEXER_ROW_BYTES}.values()
+        {c.stride(): c for c in tensors if c.shape[-1] == cache_formats.INDEXER_ROW_BYTES}.values()
     )
 
 
@@ -68,7 +69,7 @@ def _score(cache: torch.Tensor, heads: int, speculates: bool) -> None:
     def zeros(dtype: torch.dtype, *shape: int) -> torch.Tensor:
         return torch.zeros(shape, dtype=dtype, device=cache.device)
 
-    q = zeros(torch.uint8, 2, heads, formats.INDEXER_DIM).view(formats.E4M3)
+    q = zeros(torch.uint8, 2, heads, cache_formats.INDEXER_DIM).view(formats.E4M3)
     weights, lengths = zeros(torch.float32, 2, heads), zeros(torch.int32, 2)
     for width in (None, 1):  # releases differ in which they ask for
         kernels.indexer_logits(

@@ -9,7 +9,7 @@ import torch
 
 from glm5_sm120_patch.backend.attention.impl import SparseMLAImpl
 from glm5_sm120_patch.backend.attention.metadata import most_tokens
-from glm5_sm120_patch.core import settings
+from glm5_sm120_patch.core import cache_formats, settings
 from glm5_sm120_patch.kernels.attention.tiling import Tiling, choose_tiling
 from glm5_sm120_patch.kernels.common.card import card_for
 
@@ -28,7 +28,7 @@ class Workload:
     heads: int
     """With DCP, those of the whole group."""
     picks: int
-    is_fp8: bool
+    cache: cache_formats.CacheFormat
     ranks: int
     decode_rows: int
     device: torch.device
@@ -43,7 +43,7 @@ class Workload:
             tokens=tokens,
             heads=impl.num_heads * ranks,
             picks=impl.picks.shape[1],
-            is_fp8=impl.kv_cache_dtype == "fp8_ds_mla",
+            cache=cache_formats.named(impl.kv_cache_dtype),
             ranks=ranks,
             decode_rows=min(vllm_config.scheduler_config.max_num_seqs * (1 + drafts), tokens),
             device=impl.picks.device,
@@ -52,7 +52,7 @@ class Workload:
     def tilings(self) -> dict[int, Tiling]:
         """By the number of tokens."""
         counts = (*range(1, min(self.tokens, _NEVER_SPLIT)), self.tokens)
-        shape = self.heads, self.picks, self.is_fp8, card_for(self.device)
+        shape = self.heads, self.picks, self.cache, card_for(self.device)
         return {
             tokens: choose_tiling(tokens, *shape, settings.is_batch_invariant())
             for tokens in counts

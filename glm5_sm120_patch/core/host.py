@@ -8,7 +8,7 @@ import importlib.util
 import sys
 from pathlib import Path
 
-# `make test-releases` runs each of these.
+# `make test-releases` runs each of these. Adding one extends every range that reaches the last.
 TESTED_RELEASES = (
     *("0.16.0", "0.17.1", "0.18.1", "0.19.1", "0.20.2", "0.21.0", "0.22.1", "0.23.0", "0.24.0"),
     *("0.25.1", "0.26.0", "0.27.1", "0.28.0", "0.29.0", "0.30.0", "0.31.0", "0.32.0", "0.33.0"),
@@ -38,12 +38,16 @@ def source_of(module: str) -> str:
 
     Reading instead of importing keeps model code, which may start CUDA, out of the front end.
     """
-    spec = importlib.util.find_spec("vllm")
-    if spec is None or spec.origin is None:
+    if (package := _package_folder()) is None:
         return ""
-    path = Path(spec.origin).parent.joinpath(*module.split(".")[1:])
+    path = package.joinpath(*module.split(".")[1:])
     files = sorted(path.rglob("*.py")) if path.is_dir() else [path.with_suffix(".py")]
     return "\n".join(file.read_text(encoding="utf-8") for file in files if file.is_file())
+
+
+def _package_folder() -> Path | None:
+    spec = importlib.util.find_spec("vllm")
+    return None if spec is None or spec.origin is None else Path(spec.origin).parent
 
 
 def gpu_sm() -> int | None:
@@ -54,9 +58,3 @@ def gpu_sm() -> int | None:
         return None
     capability = current_platform.get_device_capability()
     return None if capability is None else int(capability.major * 10 + capability.minor)
-
-
-def stock_defaults_to_fp8_cache(sm: int) -> bool:
-    return sm // 10 == 12 and "FLASHINFER_MLA_SPARSE_SM120" in source_of(
-        "vllm.v1.attention.backends.registry"
-    )

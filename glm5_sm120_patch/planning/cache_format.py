@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from glm5_sm120_patch.core import host
+from glm5_sm120_patch.core import vllm_traits
+from glm5_sm120_patch.core.cache_formats import FP8
 from glm5_sm120_patch.core.errors import Refusal
 
-FP8_DS_MLA = "fp8_ds_mla"
-# Per-tensor fp8 ruins these models' small latents, so each e4m3 name means per-group scales.
-_FP8_NAMES = ("fp8", "fp8_e4m3", FP8_DS_MLA)
+
+def is_fp8_in_stock(sm: int) -> bool:
+    """Whether stock vLLM would serve these models with an fp8 cache by default."""
+    return sm // 10 == 12 and vllm_traits.SERVES_SM12X_IN_FP8()
 
 
 def choose(requested: str, model_dtype: str, sm: int, why_no_fp8: str | None = None) -> str:
@@ -15,10 +17,10 @@ def choose(requested: str, model_dtype: str, sm: int, why_no_fp8: str | None = N
     # vLLM's cache writers disagree on the type of a float16 model's rope bytes.
     fp8_is_safe = model_dtype == "bfloat16" and not why_no_fp8
     if requested == "auto":
-        return FP8_DS_MLA if fp8_is_safe and host.stock_defaults_to_fp8_cache(sm) else model_dtype
+        return FP8.name if fp8_is_safe and is_fp8_in_stock(sm) else model_dtype
     if requested == model_dtype:
         return model_dtype
-    if requested not in _FP8_NAMES:
+    if requested not in (*FP8.names, *FP8.aliases):
         raise Refusal(
             f"a {model_dtype} model cannot use --kv-cache-dtype {requested}. "
             f"Pass --kv-cache-dtype {model_dtype}" + (" or fp8." if fp8_is_safe else ".")
@@ -30,9 +32,4 @@ def choose(requested: str, model_dtype: str, sm: int, why_no_fp8: str | None = N
             f"the fp8 cache needs a bfloat16 model, and this one runs in {model_dtype}. "
             f"Pass --dtype bfloat16, or --kv-cache-dtype {model_dtype}."
         )
-    return FP8_DS_MLA
-
-
-def vllm_name(cache_format: str) -> str:
-    """Every release's cache writer knows the model's dtype as "auto"; not all know its name."""
-    return FP8_DS_MLA if cache_format == FP8_DS_MLA else "auto"
+    return FP8.name

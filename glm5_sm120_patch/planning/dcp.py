@@ -4,15 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
-from glm5_sm120_patch.core import host
+from glm5_sm120_patch.core import host, vllm_traits
 from glm5_sm120_patch.core.errors import Refusal
 
 FEATURE = "DCP"
-INDEXER = "vllm.model_executor.layers.sparse_attn_indexer"
-
-
-def is_in_vllm() -> bool:
-    return "dcp" in host.source_of(INDEXER)
 
 
 def is_used(vllm_config: Any) -> bool:
@@ -20,9 +15,7 @@ def is_used(vllm_config: Any) -> bool:
 
 
 def check(vllm_config: Any) -> None:
-    if not is_used(vllm_config):
-        return
-    if not is_in_vllm():
+    if not vllm_traits.INDEXER_HAS_DCP():
         raise Refusal(
             f"vLLM {host.vllm_version()}'s indexer takes one rank's share of the cache for the "
             "whole context. Upgrade to vLLM 0.25 or newer, or remove "

@@ -9,53 +9,38 @@ import shutil
 from pathlib import Path
 from typing import Any
 
-from glm5_sm120_patch.core import host
+from glm5_sm120_patch.core import host, vllm_traits
 from glm5_sm120_patch.core.errors import Refusal
 
 FEATURE = "GLM-5.3-Flash"
 ARCHITECTURES = ("Glm5NextForCausalLM", "Glm5NextForConditionalGeneration")
-INDEXER_0_30 = "vllm.model_executor.layers.sparse_attn_indexer_kpool"
-INDEXER = "vllm.models.glm5next.nvidia.sparse_indexer"
 # SM12x would take FlashKDA, a CUDA kernel that we could not run there. A user's own choice stays.
 DEFAULT_OPTIONS = {"kda_prefill_backend": "triton"}
 _CUDA_HOMES = ("/usr/local/cuda", "/opt/nvidia/hpc_sdk/Linux_x86_64")
-
-
-def is_in_vllm() -> bool:
-    return "Glm5Next" in host.source_of("vllm.model_executor.models.registry")
 
 
 def is_model(model_config: Any) -> bool:
     return model_config.architecture in ARCHITECTURES
 
 
-def indexer_source() -> str:
-    return host.source_of(INDEXER) or host.source_of(INDEXER_0_30)
+def is_used(vllm_config: Any) -> bool:
+    return is_model(vllm_config.model_config)
 
 
-def imports_logits_late() -> bool:
-    return "    from vllm.utils.deep_gemm import fp8_fp4" in indexer_source()
-
-
-def _is_first_release() -> bool:
-    """0.30, or a nightly that has its code."""
-    return not host.source_of(INDEXER) and bool(host.source_of(INDEXER_0_30))
-
-
-def tokens_a_logit(model_config: Any) -> int:
+def tokens_per_logit(model_config: Any) -> int:
     """How much narrower than the context a row of decode logits is."""
-    is_narrower = is_model(model_config) and not _is_first_release()
+    is_narrower = is_model(model_config) and not vllm_traits.HAS_FIRST_FLASH_INDEXER()
     return int(model_config.hf_text_config.index_kpool) if is_narrower else 1
 
 
 def why_no_fp8_cache(model_config: Any) -> str | None:
-    if is_model(model_config) and _is_first_release():
+    if is_model(model_config) and vllm_traits.HAS_FIRST_FLASH_INDEXER():
         return f"vLLM {host.vllm_version()} cannot write an fp8 cache without rope; 0.31 can"
     return None
 
 
 def check(vllm_config: Any) -> None:
-    if not is_in_vllm():
+    if not vllm_traits.HAS_FLASH():
         raise Refusal(f"vLLM {host.vllm_version()} lacks {FEATURE}. Upgrade to 0.30 or newer.")
     parallel, config = vllm_config.parallel_config, vllm_config.model_config.hf_text_config
     for flag, size in {
@@ -65,7 +50,7 @@ def check(vllm_config: Any) -> None:
         if size > 1:
             raise Refusal(f"{flag} is not supported with {FEATURE}. Use tensor parallelism.")
     drafts = getattr(vllm_config.speculative_config, "num_speculative_tokens", 0)
-    if drafts > 1 and _is_first_release():
+    if drafts > 1 and vllm_traits.HAS_FIRST_FLASH_INDEXER():
         raise Refusal(
             f"in vLLM {host.vllm_version()} a second draft token can overwrite a key that "
             f"{FEATURE}'s indexer has yet to pool. Draft one token, or upgrade to 0.31 or newer."

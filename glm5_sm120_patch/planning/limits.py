@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from typing import Any
 
-from glm5_sm120_patch.core import host
+from glm5_sm120_patch.core import vllm_traits
+from glm5_sm120_patch.core.cache_formats import INDEXER_DIM, INDEXER_PAGE, LATENT, ROPE
 from glm5_sm120_patch.core.errors import Refusal
 from glm5_sm120_patch.core.settings import USE_STOCK
 from glm5_sm120_patch.planning import flash
 
-_DIMENSIONS = {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "index_head_dim": 128}
-_INDEXER_PAGE = 64
+_DIMENSIONS = {"kv_lora_rank": LATENT, "qk_rope_head_dim": ROPE, "index_head_dim": INDEXER_DIM}
 
 
 def dtype_name(model_config: Any) -> str:
@@ -20,7 +20,7 @@ def dtype_name(model_config: Any) -> str:
 def check_gpu(sm: int) -> None:
     if sm < 80:
         raise Refusal(f"SM{sm} is not supported: our kernels need SM80 or newer. Use such a GPU.")
-    if sm // 10 == 10 and "mqa_logits_use_mx_scales" in host.source_of("vllm.utils.deep_gemm"):
+    if sm // 10 == 10 and vllm_traits.HAS_MX_INDEXER_SCALES():
         raise Refusal(
             f"on SM{sm} this vLLM stores the indexer's scales in a format that our kernels do "
             f"not read. It supports that GPU itself, so {USE_STOCK}."
@@ -60,8 +60,8 @@ def check_features(vllm_config: Any) -> None:
 
     cache = vllm_config.cache_config
     is_explicit = getattr(cache, "user_specified_block_size", cache.block_size is not None)
-    if is_explicit and cache.block_size % _INDEXER_PAGE:
+    if is_explicit and cache.block_size % INDEXER_PAGE:
         raise Refusal(
-            f"--block-size {cache.block_size} is not a multiple of {_INDEXER_PAGE}, the "
+            f"--block-size {cache.block_size} is not a multiple of {INDEXER_PAGE}, the "
             "indexer's page. Remove the flag."
         )

@@ -43,5 +43,5 @@ def _describe(plan: Plan | None) -> str:
     if plan is None:
         return "stock vLLM's attention"
     invariance = ", batch-invariant" if settings.is_batch_invariant() else ""
-    file = f", the GGUF quantisation {plan['gguf']}" if "gguf" in plan else ""
-    return f"our attention ({plan['version']}, {plan['kv_cache_dtype']} cache{invariance}{file})"
+    file = f", the GGUF quantisation {plan.gguf}" if plan.gguf else ""
+    return f"our attention ({plan.version}, {plan.kv_cache_dtype} cache{invariance}{file})"

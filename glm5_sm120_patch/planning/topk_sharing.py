@@ -10,23 +10,21 @@ import json
 from typing import Any
 
 from glm5_sm120_patch.checkpoint.sharing import shared_by_pattern, shared_layers
-from glm5_sm120_patch.core import host
+from glm5_sm120_patch.core import host, vllm_traits
 from glm5_sm120_patch.core.errors import Refusal
-
-_LEGACY_MODEL = "vllm.model_executor.models.deepseek_v2"
 
 
 def check(vllm_config: Any) -> None:
     config = vllm_config.model_config.hf_text_config
     shared = shared_layers(config)
-    source = _model_source(vllm_config.model_config)
+    module = _model_module(vllm_config.model_config)
     if 0 in shared:
         raise Refusal(
             "layer 0 is marked as reusing an earlier layer's top-k, and has none before it. "
             "Correct indexer_types or index_topk_pattern in the model's config.json."
         )
     # Before 0.24 a sharing layer still gets an indexer, for which no checkpoint has weights.
-    if shared and "is_mtp_layer" not in source and "compute_skip_topk_layers" not in source:
+    if shared and not vllm_traits.SHARES_TOPK(module):
         raise Refusal(
             f"this model's layers share their top-k, which vLLM {host.vllm_version()} does not "
             "implement. Upgrade to vLLM 0.24 or newer."
@@ -36,19 +34,19 @@ def check(vllm_config: Any) -> None:
             "this model's layers share their top-k, and vLLM keeps one buffer for it, which "
             "microbatches would overwrite for each other. Remove --enable-dbo and --ubatch-size."
         )
-    if "indexer_types" not in source and "compute_skip_topk_layers" not in source:
+    if not vllm_traits.READS_INDEXER_TYPES(module):
         _check_pattern_agrees(config, shared)
-    if "pp_topk_buffers" not in source:
+    if not vllm_traits.SENDS_TOPK_BETWEEN_STAGES(module):
         stages = vllm_config.parallel_config.pipeline_parallel_size
         _check_pipeline_split(config.num_hidden_layers, stages, shared)
 
 
-def _model_source(model_config: Any) -> str:
-    """The code of the class that vLLM will build. An unknown one is taken for the legacy class."""
+def _model_module(model_config: Any) -> str:
+    """Where the class that vLLM will build is. An unknown one is taken for the legacy class."""
     registered = model_config.registry.models.get(model_config.architecture)
     parts = getattr(registered, "module_name", "").split(".")
     is_new_class = parts[:2] == ["vllm", "models"]
-    return host.source_of(".".join(parts[:3]) if is_new_class else _LEGACY_MODEL)
+    return ".".join(parts[:3]) if is_new_class else vllm_traits.LEGACY_MODEL
 
 
 def _check_pattern_agrees(config: Any, shared: set[int]) -> None:

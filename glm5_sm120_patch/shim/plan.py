@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import dataclasses
+import functools
 from typing import Any
 
 from glm5_sm120_patch.core import settings
@@ -12,20 +14,50 @@ from glm5_sm120_patch.shim import state
 KEY = "glm5_sm120_patch"
 
 
-class Plan(dict[str, Any]):
-    """Plain data, so that vLLM can hash it into the compile cache's key.
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    sm: int
+    kv_cache_dtype: str
+    """A name from core/cache_formats.py, other than "auto"."""
+    features: tuple[str, ...] = ()
+    """Those that need patches of their own."""
+    gguf: str | None = None
+    """A digest of the tensors' types, which compiled graphs hold."""
+    gguf_on_hub: tuple[str, str | None] | None = None
+    """The name and revision, for a node that has yet to download the file."""
+    version: str = VERSION
+
+    def as_data(self) -> dict[str, Any]:
+        """JSON's types only, and without the fields that are unset."""
+        fields = dataclasses.asdict(self).items()
+        return {k: list(v) if isinstance(v, tuple) else v for k, v in fields if v is not None}
+
+    @staticmethod
+    def from_data(data: dict[str, Any]) -> Plan:
+        fields: dict[str, Any] = {
+            k: tuple(v) if isinstance(v, list) else v for k, v in data.items()
+        }
+        return Plan(**fields)
+
+
+class _Carrier(dict[str, Any]):
+    """A plan as plain data, so that vLLM can hash it into the compile cache's key.
 
     Unpickling it imports this package, which hooks even a worker that loads no plugins.
     """
 
+    @functools.cached_property
+    def plan(self) -> Plan:
+        return Plan.from_data(self)
+
     def __reduce__(self) -> tuple[Any, ...]:
         return _receive, (dict(self),)
 
-    def __deepcopy__(self, memo: object) -> Plan:
-        return Plan(self)
+    def __deepcopy__(self, memo: object) -> _Carrier:
+        return _Carrier(self)
 
 
-def _receive(fields: dict[str, Any]) -> Plan:
+def _receive(fields: dict[str, Any]) -> _Carrier:
     if fields["version"] != VERSION:
         raise Refusal(
             f"the engine was planned by version {fields['version']}, but this process has "
@@ -36,12 +68,15 @@ def _receive(fields: dict[str, Any]) -> Plan:
             "the engine was planned for our kernels, but this process is not hooked. "
             f"Give {settings.VARIABLE} the same value on every node."
         )
-    return Plan(fields)
+    return _Carrier(fields)
 
 
 def plan_of(vllm_config: Any) -> Plan | None:
     extra = vllm_config.additional_config
-    return extra.get(KEY) if isinstance(extra, dict) else None
+    carried = extra.get(KEY) if isinstance(extra, dict) else None
+    if isinstance(carried, _Carrier):
+        return carried.plan
+    return None if carried is None else Plan.from_data(carried)
 
 
 def store_plan(vllm_config: Any, plan: Plan | None) -> None:
@@ -50,7 +85,7 @@ def store_plan(vllm_config: Any, plan: Plan | None) -> None:
         return
     # A copy, because the user may pass the same dict to another engine.
     others = {key: value for key, value in vllm_config.additional_config.items() if key != KEY}
-    vllm_config.additional_config = {**others, KEY: plan} if plan else others
+    vllm_config.additional_config = {**others, KEY: _Carrier(plan.as_data())} if plan else others
 
 
 def start_running(plan: Plan | None) -> None:

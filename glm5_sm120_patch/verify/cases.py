@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from glm5_sm120_patch import kernels
+from glm5_sm120_patch.core import cache_formats
 from glm5_sm120_patch.kernels.ampere import hadamard, latents, pools, queries
 from glm5_sm120_patch.kernels.attention.tiling import TILES
 from glm5_sm120_patch.kernels.common import card
@@ -175,8 +176,8 @@ def _all_cases() -> tuple[dict[str, AnyCase], list[str]]:
     dtypes = (torch.bfloat16, torch.float16)
     # Head counts that share a tile share its compiled kernel.
     tiles = {
-        (is_fp8, tile): (heads, bool(is_large))
-        for (is_fp8, heads), pair in reversed(TILES.items())
+        (stored is cache_formats.FP8, tile): (heads, bool(is_large))
+        for (stored, heads), pair in reversed(TILES.items())
         for is_large, tile in enumerate(pair)
     }
     for ((is_fp8, _), (heads, is_large)), dtype, width, has_table in itertools.product(

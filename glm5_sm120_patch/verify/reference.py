@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import torch
 
+from glm5_sm120_patch.core import cache_formats
 from glm5_sm120_patch.kernels.common import formats
 
 
@@ -32,7 +33,7 @@ def sparse_mla(
     scores = torch.einsum("thd,tkd->thk", q.double(), keys) * scale
     scores = scores.where(used[:, None], -torch.inf)
     attention = scores.softmax(-1).where(used[:, None], 0.0)
-    return attention @ keys[..., : formats.LATENT], scores.logsumexp(-1)
+    return attention @ keys[..., : cache_formats.LATENT], scores.logsumexp(-1)
 
 
 def _look_up(table: torch.Tensor, row: torch.Tensor, column: torch.Tensor) -> torch.Tensor:

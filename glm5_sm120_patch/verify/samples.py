@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from glm5_sm120_patch.core import cache_formats
 from glm5_sm120_patch.kernels.common import formats
 
 SCALE = 256**-0.5  # GLM-5's
@@ -43,11 +44,11 @@ class Sampler:
     def indexer_keys(self, *shape: int) -> tuple[torch.Tensor, torch.Tensor]:
         # Sizes that differ widely expose a scale taken from the wrong token.
         sizes = self.normal(*shape, 1).exp()
-        return formats.quantise(self.normal(*shape, formats.INDEXER_DIM) * sizes)
+        return formats.quantise(self.normal(*shape, cache_formats.INDEXER_DIM) * sizes)
 
     def indexer_query(self, *shape: int) -> tuple[torch.Tensor, torch.Tensor]:
         """The query, and head weights that hold its scales."""
-        q, scales = formats.quantise(self.normal(*shape, formats.INDEXER_DIM))
+        q, scales = formats.quantise(self.normal(*shape, cache_formats.INDEXER_DIM))
         return q, (self.normal(*shape) * scales).flatten(0, -2)
 
     def prefill(self, rows: int, keys: int, heads: int) -> tuple[Any, ...]:

@@ -18,7 +18,7 @@ def make_layer(device):
             compilation_config=SimpleNamespace(max_cudagraph_capture_size=None),
             model_config=SimpleNamespace(max_model_len=1000, architecture="GlmMoeDsaForCausalLM"),
             speculative_config=None,
-            additional_config={"glm5_sm120_patch": {"sm": 120}},
+            additional_config={"glm5_sm120_patch": {"sm": 120, "kv_cache_dtype": cache}},
         )
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(module, "get_current_vllm_config", lambda: config)

@@ -19,8 +19,7 @@ import glm5_sm120_patch
 from glm5_sm120_patch import patches
 from glm5_sm120_patch.cli import main
 from glm5_sm120_patch.cli.doctor import start_up
-from glm5_sm120_patch.core import host
-from glm5_sm120_patch.kernels.common import formats
+from glm5_sm120_patch.core import cache_formats, host
 
 TINY = ModelSpec(layers="FS", hidden=128, vocabulary=64, experts=2, mtp=True)
 GLM5 = ModelSpec().config() | {
@@ -285,7 +284,10 @@ def test_the_fit_of_glm5(doctor, config):
     assert eighth == pytest.approx(whole / 8 + copied / 2**30 * 7 / 8, abs=0.01)
 
     report = doctor(config(), "--sm", "89", "--tp", "8", "--gpu-memory", "72")
-    fit, cost = report["fit"], 78 * formats.FP8_ROW_BYTES + (78 + 40) * formats.INDEXER_ROW_BYTES
+    fit, cost = (
+        report["fit"],
+        78 * cache_formats.FP8_ROW_BYTES + (78 + 40) * cache_formats.INDEXER_ROW_BYTES,
+    )
     cost += 1024 * 4
     assert fit["bytes_per_token"] == {"fp8_ds_mla": cost, "bfloat16": cost + 78 * (1152 - 656)}
     tokens = fit["longest_context"]["fp8_ds_mla"]
@@ -296,7 +298,7 @@ def test_the_fit_of_glm5(doctor, config):
 
 def test_dcp_divides_the_cache_and_not_the_workspace(doctor, config):
     report = doctor(config(), *CARD, "--dcp", "2")
-    cached, workspace = 78 * (formats.FP8_ROW_BYTES + 132), 40 * 132 + 1024 * 4
+    cached, workspace = 78 * (cache_formats.FP8_ROW_BYTES + 132), 40 * 132 + 1024 * 4
     assert report["fit"]["bytes_per_token"]["fp8_ds_mla"] == cached // 2 + workspace
     assert report["serve"].endswith("--decode-context-parallel-size 2")
     assert "does not divide --tp 8" in found(doctor(config(), *CARD, "--dcp", "3"))["fit"]

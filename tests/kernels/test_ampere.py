@@ -6,6 +6,7 @@ import triton
 import triton.language as tl
 
 from glm5_sm120_patch.cli.check import compile_only
+from glm5_sm120_patch.core import cache_formats
 from glm5_sm120_patch.kernels.ampere import encode, hadamard, latents, pools, queries
 from glm5_sm120_patch.kernels.common import formats
 from glm5_sm120_patch.verify import cases
@@ -94,7 +95,7 @@ def test_decoding_in_any_steps_caches_what_prefill_does(device, chunks):
     whole = samples.whole_pools(Sampler(device), 4, is_masked=False)
     cache, pool_slots = whole["destination"]
     grown = cache.clone()
-    rings = whole["keys"].new_full((2, 2, 8, formats.INDEXER_DIM), torch.nan)
+    rings = whole["keys"].new_full((2, 2, 8, cache_formats.INDEXER_DIM), torch.nan)
     sizes = [*map(int, chunks), 1]
     for positions in torch.arange(16, device=device)[None].split(sizes, 1):
         keys, gates = (whole[part].flatten(0, 1)[positions] for part in ("keys", "gates"))

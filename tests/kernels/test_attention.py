@@ -7,6 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from glm5_sm120_patch import kernels
+from glm5_sm120_patch.core import cache_formats
 from glm5_sm120_patch.kernels.common import formats
 from glm5_sm120_patch.verify import accuracy, reference
 from glm5_sm120_patch.verify.samples import SCALE, Sampler
@@ -78,7 +79,7 @@ def test_strided_views_are_read_in_place(sampler, cache_dtype):
 
 def test_a_rope_free_query_ignores_the_rope_bytes_of_an_fp8_row(sampler):
     cache = sampler.cache(2, torch.uint8)
-    cache[..., formats.FP8_ROPE_START :] = 0xFF
+    cache[..., cache_formats.FP8_ROPE_START :] = 0xFF
     q = sampler.query(2, 8, width=512)
     assert_matches_twin((q, q[..., :0]), cache, sampler.integers(128, 2, 50), SCALE)
 

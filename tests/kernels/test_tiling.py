@@ -1,11 +1,12 @@
 import itertools
 
 import pytest
-import torch
 
+from glm5_sm120_patch.core import cache_formats
 from glm5_sm120_patch.kernels.attention.merge import MOST_RUNS
 from glm5_sm120_patch.kernels.attention.tiling import TILES, choose_tiling
 from glm5_sm120_patch.kernels.common.card import Card
+from glm5_sm120_patch.kernels.common.formats import format_of
 from glm5_sm120_patch.verify import cases
 from glm5_sm120_patch.verify.samples import Sampler
 
@@ -21,18 +22,18 @@ each_card = pytest.mark.parametrize("card", CARDS.values(), ids=CARDS)
 @each_card
 def test_runs_cover_every_index_and_none_is_empty(card):
     for shape in itertools.product((1, 3, 20, 700), (1, 8, 16, 128), (1, 2048, 2176, 50_000)):
-        for is_fp8 in (False, True):
-            tile, runs, run_length = choose_tiling(*shape, is_fp8, card)
+        for stored in cache_formats.ALL:
+            tile, runs, run_length = choose_tiling(*shape, stored, card)
             assert 1 <= runs <= MOST_RUNS
             assert run_length % tile.keys == 0
             assert (runs - 1) * run_length < shape[2] <= runs * run_length
 
 
 @each_card
-@pytest.mark.parametrize("is_fp8", [False, True])
-def test_no_decode_batch_leaves_much_of_the_card_idle(card, is_fp8):
+@pytest.mark.parametrize("stored", cache_formats.ALL)
+def test_no_decode_batch_leaves_much_of_the_card_idle(card, stored):
     for tokens in range(6, card.multiprocessors + 1):
-        programs = tokens * choose_tiling(tokens, 8, 2048, is_fp8, card).runs
+        programs = tokens * choose_tiling(tokens, 8, 2048, stored, card).runs
         waves = -(-programs // card.multiprocessors)
         assert programs / (waves * card.multiprocessors) >= 0.5, tokens
 
@@ -43,6 +44,6 @@ def test_the_common_cases_reach_every_tile(monkeypatch):
     reached = set()
     for name in (name for name in cases.COMMON if name.startswith("attention")):
         (q, cache, indices, _), _ = cases.ALL[name].make_call(Sampler("cpu"))
-        is_fp8 = cache.dtype == torch.uint8
-        reached.add((is_fp8, choose_tiling(*q.shape[:2], indices.shape[1], is_fp8, card).tile))
-    assert reached == {(is_fp8, tile) for (is_fp8, _), pair in TILES.items() for tile in pair}
+        stored = format_of(cache.dtype)
+        reached.add((stored, choose_tiling(*q.shape[:2], indices.shape[1], stored, card).tile))
+    assert reached == {(stored, tile) for (stored, _), pair in TILES.items() for tile in pair}

@@ -9,23 +9,20 @@ from vllm.v1.attention.backend import AttentionBackend, MultipleOf
 
 from glm5_sm120_patch.backend.attention.impl import SparseMLAImpl
 from glm5_sm120_patch.backend.attention.metadata import SparseMLAMetadataBuilder
-from glm5_sm120_patch.core import host
-from glm5_sm120_patch.kernels.common import formats
+from glm5_sm120_patch.core import cache_formats, vllm_traits
 from glm5_sm120_patch.shim.plan import current_plan
 
 
-def _cache_format(given: str) -> str:
-    """0.25 says "auto" for every layer that declares no quantisation, and its MLA layers do not."""
-    is_declared = "kv_quant_mode" in host.source_of(
-        "vllm.model_executor.layers.attention.mla_attention"
-    )
+def _cache_format(given: str) -> cache_formats.CacheFormat:
+    """The layer's format. 0.25 says "auto" for layers that declare none, as its MLA layers."""
     plan = current_plan()
-    return given if is_declared or plan is None else str(plan["kv_cache_dtype"])
+    is_declared = vllm_traits.MLA_DECLARES_CACHE_FORMAT()
+    return cache_formats.named(plan.kv_cache_dtype if plan and not is_declared else given)
 
 
 class SparseMLABackend(AttentionBackend):
     supported_dtypes: ClassVar[list[torch.dtype]] = [torch.bfloat16, torch.float16]
-    supported_kv_cache_dtypes: ClassVar[list[str]] = ["auto", "bfloat16", "float16", "fp8_ds_mla"]
+    supported_kv_cache_dtypes: ClassVar[list[str]] = list(cache_formats.BY_NAME)
     accept_output_buffer = True  # up to 0.19, the layer's other path fails
 
     @staticmethod
@@ -55,11 +52,11 @@ class SparseMLABackend(AttentionBackend):
 
     @classmethod
     def get_supported_head_sizes(cls) -> list[int]:
-        return [formats.LATENT + formats.ROPE, formats.LATENT]
+        return [cache_formats.LATENT + cache_formats.ROPE, cache_formats.LATENT]
 
     @staticmethod
     def get_supported_kernel_block_sizes(*args: Any, **kwargs: Any) -> list[Any]:
-        return [MultipleOf(64)]  # the indexer's page, with which we share a block table
+        return [MultipleOf(cache_formats.INDEXER_PAGE)]  # we share the indexer's block table
 
     @staticmethod
     def get_kv_cache_shape(
@@ -69,5 +66,7 @@ class SparseMLABackend(AttentionBackend):
         head_size: int,
         cache_dtype_str: str = "auto",
     ) -> tuple[int, int, int]:
-        is_fp8 = _cache_format(cache_dtype_str) == "fp8_ds_mla"
-        return num_blocks, block_size, formats.FP8_ROW_BYTES if is_fp8 else head_size
+        stored = _cache_format(cache_dtype_str)
+        # Releases that ask here keep room for rope in any row of bytes.
+        row = stored.row_bytes() if stored.element_bytes == 1 else head_size
+        return num_blocks, block_size, row

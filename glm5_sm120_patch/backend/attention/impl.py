@@ -10,8 +10,7 @@ from vllm.v1.attention import backend as contract
 
 from glm5_sm120_patch import kernels
 from glm5_sm120_patch.backend.attention.metadata import SparseMLAMetadata
-from glm5_sm120_patch.core import settings
-from glm5_sm120_patch.kernels.common import formats
+from glm5_sm120_patch.core import cache_formats, settings
 from glm5_sm120_patch.kernels.dcp.positions import Shard, own_positions
 
 # Up to 0.25 vLLM knows a sparse impl by its class, later by `is_sparse`.
@@ -65,7 +64,7 @@ class SparseMLAImpl(_Base):
 
     def get_fp8_ds_mla_row_bytes(self) -> int:
         """vLLM asks from 0.34. Before that a row without rope keeps the room for one."""
-        return formats.FP8_ROW_BYTES if self.head_size > formats.LATENT else formats.FP8_ROPE_START
+        return cache_formats.FP8.row_bytes(has_rope=self.head_size > cache_formats.LATENT)
 
     def record_logical_topk_ready(self) -> None:
         """vLLM calls this for backends that read the top-k on another stream. We do not."""

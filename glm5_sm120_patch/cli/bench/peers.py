@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from glm5_sm120_patch.kernels.common.formats import LATENT, ROPE
+from glm5_sm120_patch.core.cache_formats import LATENT, ROPE
 from glm5_sm120_patch.verify.samples import SCALE
 
 Call = Callable[[], torch.Tensor]

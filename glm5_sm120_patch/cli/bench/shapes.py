@@ -14,7 +14,7 @@ import torch
 
 from glm5_sm120_patch import kernels
 from glm5_sm120_patch.cli.bench import gguf_shapes, peers
-from glm5_sm120_patch.kernels.common import formats
+from glm5_sm120_patch.core import cache_formats
 from glm5_sm120_patch.verify import accuracy, reference
 from glm5_sm120_patch.verify.samples import SCALE, Sampler
 
@@ -39,7 +39,7 @@ def _cache(is_fp8: bool, device: torch.device) -> torch.Tensor:
 
 @functools.lru_cache(maxsize=1)
 def _rope_free_cache(is_fp8: bool, device: torch.device) -> torch.Tensor:
-    row = formats.FP8_ROPE_START if is_fp8 else formats.LATENT
+    row = cache_formats.FP8_ROPE_START if is_fp8 else cache_formats.LATENT
     return _cache(is_fp8, device)[..., :row].contiguous()
 
 
@@ -71,7 +71,10 @@ class Attention:
 
     def _with_rope(self, q: Any, _: Any, indices: Any) -> peers.Call:
         """The same keys in 576-wide rows. A zero rope query leaves the result as it is."""
-        wide, cache = torch.nn.functional.pad(q, (0, formats.ROPE)), _cache(self.is_fp8, q.device)
+        wide, cache = (
+            torch.nn.functional.pad(q, (0, cache_formats.ROPE)),
+            _cache(self.is_fp8, q.device),
+        )
         return lambda: self.ours(wide, cache, indices)
 
     @property
@@ -80,12 +83,12 @@ class Attention:
 
     @property
     def bytes_moved(self) -> int:
-        rope = 2 * formats.ROPE * self.has_rope
-        width = 2 * formats.LATENT + rope
+        rope = 2 * cache_formats.ROPE * self.has_rope
+        width = 2 * cache_formats.LATENT + rope
         keys = min(self.tokens * self.live, self._rows)
-        per_token = self.heads * (width + 2 * formats.LATENT) + 4 * TOPK
+        per_token = self.heads * (width + 2 * cache_formats.LATENT) + 4 * TOPK
         return (
-            keys * (formats.FP8_ROPE_START + rope if self.is_fp8 else width)
+            keys * (cache_formats.FP8_ROPE_START + rope if self.is_fp8 else width)
             + self.tokens * per_token
         )
 
@@ -101,7 +104,7 @@ class Attention:
             "requests": sampler.integers(1, self.tokens),
         }
         q = sampler.query(
-            self.tokens, self.heads, width=formats.LATENT + formats.ROPE * self.has_rope
+            self.tokens, self.heads, width=cache_formats.LATENT + cache_formats.ROPE * self.has_rope
         )
         return (q, cache, indices, lookup) if self.has_table else (q, cache, indices)
 
@@ -131,7 +134,7 @@ class PagedLogits:
 
     @property
     def bytes_moved(self) -> int:
-        return self.requests * self.context * (formats.INDEXER_ROW_BYTES + 4)
+        return self.requests * self.context * (cache_formats.INDEXER_ROW_BYTES + 4)
 
     def inputs(self, sampler: Sampler) -> Inputs:
         return sampler.paged([self.context] * self.requests, 1, _INDEXER_HEADS, _PAGED_WIDTH)
@@ -161,7 +164,7 @@ class PrefillLogits:
     def bytes_moved(self) -> int:
         vectors = self.context + self.tokens * _INDEXER_HEADS
         logits = self.tokens * (self.context - self.tokens // 2)
-        return vectors * formats.INDEXER_ROW_BYTES + 4 * logits
+        return vectors * cache_formats.INDEXER_ROW_BYTES + 4 * logits
 
     def inputs(self, sampler: Sampler) -> Inputs:
         return sampler.prefill(self.tokens, self.context, _INDEXER_HEADS)

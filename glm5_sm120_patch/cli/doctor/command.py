@@ -16,9 +16,9 @@ from glm5_sm120_patch.cli.doctor import environment, faults, fit, global_scales,
 from glm5_sm120_patch.cli.doctor import model as models
 from glm5_sm120_patch.cli.doctor.finding import LEVELS, NOTE, PROBLEM, UNCHECKED, WARNING, Finding
 from glm5_sm120_patch.cli.doctor.text import render
-from glm5_sm120_patch.core import host, settings
+from glm5_sm120_patch.core import cache_formats, host, settings
 from glm5_sm120_patch.core.version import VERSION
-from glm5_sm120_patch.planning.cache_format import FP8_DS_MLA
+from glm5_sm120_patch.planning import cache_format
 
 if TYPE_CHECKING:
     from glm5_sm120_patch.checkpoint.gguf.header import Header
@@ -100,8 +100,8 @@ def run(options: argparse.Namespace) -> dict[str, Any]:
     calculated, serve = None, None
     if model and sm and (weights or not model.gguf):
         formats = start_up.cache_formats(model, sm)
-        if left_to_stock and host.stock_defaults_to_fp8_cache(sm):
-            formats = {FP8_DS_MLA: "fp8"}
+        if left_to_stock and cache_format.is_fp8_in_stock(sm):
+            formats = {cache_formats.FP8.name: "fp8"}
         if tp:
             memory = options.gpu_memory or min((c.memory_gib or 0 for c in cards), default=0)
             calculated, found = fit.calculate(

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from glm5_sm120_patch.cli.doctor.finding import NOTE, PROBLEM, WARNING, Finding
 from glm5_sm120_patch.cli.doctor.model import Model
 from glm5_sm120_patch.core import host, settings
-from glm5_sm120_patch.planning import flash
+from glm5_sm120_patch.planning import cache_format, flash
 
 _PLUGIN = "glm5_sm120_patch"
 
@@ -37,7 +37,7 @@ def stock_on(sm: int, model: Model | None) -> Stock:
     spec = importlib.util.find_spec("vllm")
     if spec is None or spec.origin is None:
         return Stock(None, f"has no backend before 0.24, and then one with {limits}")
-    if not host.stock_defaults_to_fp8_cache(sm):
+    if not cache_format.is_fp8_in_stock(sm):
         return Stock(False, no_backend)
     if model and flash.is_model(model):
         return Stock(None, f"has not been examined with {flash.FEATURE} on this GPU")

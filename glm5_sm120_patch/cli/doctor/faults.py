@@ -8,7 +8,7 @@ from glm5_sm120_patch.checkpoint import layout
 from glm5_sm120_patch.cli.doctor.finding import PROBLEM, WARNING, Finding
 from glm5_sm120_patch.cli.doctor.model import Model
 from glm5_sm120_patch.cli.doctor.shards import Tensor, Weights
-from glm5_sm120_patch.core import host
+from glm5_sm120_patch.core import host, vllm_traits
 from glm5_sm120_patch.core.errors import some_of
 
 _PLAIN = ("BF16", "F16", "F32")
@@ -70,8 +70,7 @@ def _missing(model: Model, modules: list[layout.Module], weights: Weights) -> li
 def _quantised_indexer(modules: list[layout.Module], weights: Weights) -> Iterator[Finding]:
     rules = [("weights_proj", {*_PLAIN}, "unquantised")]
     # Until vLLM fused the two, wk was a linear layer like any other.
-    source = host.source_of("vllm.model_executor.models.deepseek_v2")
-    if not source or "wk_weights_proj" in source:
+    if not host.source_of(vllm_traits.LEGACY_MODEL) or vllm_traits.FUSES_INDEXER_PROJECTIONS():
         rules.append(("wk", {*_PLAIN, "F8_E4M3"}, "16-bit or block FP8"))
     for part, loadable, formats in rules:
         names = [name for name, _, _ in modules if name.endswith(f".indexer.{part}")]
@@ -87,11 +86,11 @@ def _quantised_indexer(modules: list[layout.Module], weights: Weights) -> Iterat
 def _spare_indexers(model: Model, weights: Weights) -> Iterator[Finding]:
     layers = {layout.layer_of(name) for name in weights if ".indexer." in name}
     spare = [str(layer) for layer in sorted(model.shared_layers) if layer in layers]
-    registry = host.source_of("vllm.model_executor.models.registry")
+    has_vllm = bool(host.source_of(vllm_traits.LEGACY_MODEL))
     # The older model class skips them.
-    if spare and (not registry or '"vllm.models.deepseek_v32"' in registry):
+    if spare and (not has_vllm or vllm_traits.NEW_MODEL_SERVES()):
         yield Finding(
-            PROBLEM if registry else WARNING,
+            PROBLEM if has_vllm else WARNING,
             "spare indexers",
             f"Layers that reuse another's top-k have indexer weights too ({some_of(spare)}), on "
             "which vLLM 0.29 and later stop with a KeyError. Remove those tensors, or correct "

@@ -9,23 +9,19 @@ from glm5_sm120_patch.checkpoint import layout
 from glm5_sm120_patch.cli.doctor.finding import NOTE, PROBLEM, UNCHECKED, Finding
 from glm5_sm120_patch.cli.doctor.model import Model
 from glm5_sm120_patch.cli.doctor.shards import Weights
-from glm5_sm120_patch.core import host
+from glm5_sm120_patch.core import cache_formats, vllm_traits
 from glm5_sm120_patch.planning import flash
-from glm5_sm120_patch.planning.cache_format import FP8_DS_MLA
 
 GIB = 1 << 30
 # No more than any release's default for --gpu-memory-utilization.
 USABLE_SHARE = 0.9
 # An allowance for activations, CUDA graphs and communication buffers.
 RESERVE_GIB = 4
-_PAGE = 64
-_SCALE_GROUP = 128
-_ROPE = 64  # before vLLM 0.34, an fp8 row has room for it in any model
 # vLLM's prefill workspace holds this many indexer keys for each token of --max-model-len.
 _WORKSPACE_KEYS = 40
 _DECODE_ROWS = 1024  # of logits; the largest default of --max-num-seqs
 # Under DCP a card holds a query and three results for each head of its group and token of a step.
-_EXCHANGE_BYTES_A_HEAD = 8192 * (1152 + 3 * 1028)
+_EXCHANGE_BYTES_A_HEAD = 8192 * (cache_formats.SIXTEEN_BIT.row_bytes() + 3 * 1028)
 
 
 @dataclass(frozen=True)
@@ -74,10 +70,8 @@ def calculate(
             heads = model.config.num_attention_heads // cards * dcp
             exchange = heads * _EXCHANGE_BYTES_A_HEAD if dcp > 1 else 0
             free = max((memory_gib * USABLE_SHARE - RESERVE_GIB - gib) * GIB - exchange, 0)
-            limit = model.config.max_position_embeddings
-            longest = {
-                name: min(int(free / c) // _PAGE * _PAGE, limit) for name, c in costs.items()
-            }
+            limit, page = model.config.max_position_embeddings, cache_formats.INDEXER_PAGE
+            longest = {name: min(int(free / c) // page * page, limit) for name, c in costs.items()}
         return Fit(cards, dcp, "headers" if weights else "config", gib, memory_gib, costs, longest)
 
     fit = fit_on(tp)
@@ -127,17 +121,12 @@ def _estimated(model: Model) -> Iterator[tuple[str, float]]:
 
 def _bytes_per_token(model: Model, cache_format: str, dcp: int) -> int:
     config = model.config
-    latent = config.kv_lora_rank
     layers = sum(not layout.is_linear(config, n) for n in range(config.num_hidden_layers))
-    row = 2 * latent + 2 * config.qk_rope_head_dim
-    if cache_format == FP8_DS_MLA:
-        is_asked = "get_fp8_ds_mla_row_bytes" in host.source_of("vllm.v1.attention.backend")
-        row = _fp8_bytes(latent) + 2 * (config.qk_rope_head_dim if is_asked else _ROPE)
+    stored = cache_formats.named(cache_format)
+    # Unless vLLM asks, an fp8 row has room for rope in any model.
+    has_spare_room = stored is cache_formats.FP8 and not vllm_traits.ASKS_FOR_ROW_BYTES()
+    row = stored.row_bytes(has_rope=config.qk_rope_head_dim > 0 or has_spare_room)
     pool = getattr(config, "index_kpool", 1)
-    key = _fp8_bytes(config.index_head_dim) // pool
+    key = cache_formats.INDEXER_ROW_BYTES // pool
     cached = layers * row + (layers - len(model.shared_layers)) * key
     return -(-cached // dcp) + _WORKSPACE_KEYS * key + _DECODE_ROWS * 4 // pool
-
-
-def _fp8_bytes(values: int) -> int:
-    return values + 4 * (values // _SCALE_GROUP)

@@ -16,7 +16,7 @@ import glm5_sm120_patch
 from glm5_sm120_patch import patches
 from glm5_sm120_patch.core import host
 from glm5_sm120_patch.core.errors import Refusal, summarise
-from glm5_sm120_patch.planning import decide
+from glm5_sm120_patch.planning import planner
 from glm5_sm120_patch.shim import ledger
 from glm5_sm120_patch.shim.patch import Patch
 
@@ -27,6 +27,8 @@ def model_config(architecture: str, dtype: str, fields: dict[str, Any]) -> Simpl
     """As much of vLLM's ModelConfig as the plan's rules read."""
     config = SimpleNamespace(**fields)
     return SimpleNamespace(
+        model="",
+        quantization=None,
         architecture=architecture,
         dtype=dtype,
         hf_config=config,
@@ -45,9 +47,8 @@ def rehearse(
     has_driver = current_platform.is_cuda()
     answer: dict[str, Any] = {}
     if sm and model:
-        host.gpu_sm = lambda: sm  # the card asked about need not be here
         try:
-            answer["plan"] = dict(decide.make_plan(_engine_config(model, tp, dcp)))
+            answer["plan"] = planner.make_plan(_engine_config(model, tp, dcp), sm).as_data()
         except Refusal as refusal:
             answer["refusal"] = refusal.args[0]
         except Exception as error:
@@ -83,7 +84,7 @@ def _probe(
 def _engine_config(model: dict[str, Any], tp: int, dcp: int) -> SimpleNamespace:
     """`vllm serve` with its defaults. The real VllmConfig would insist on the cards."""
     from vllm import envs
-    from vllm.config import AttentionConfig, CacheConfig
+    from vllm.config import AttentionConfig, CacheConfig, LoadConfig
     from vllm.model_executor.models.registry import ModelRegistry
 
     config = model_config(**model)
@@ -99,6 +100,7 @@ def _engine_config(model: dict[str, Any], tp: int, dcp: int) -> SimpleNamespace:
         parallel_config=parallel,
         attention_config=AttentionConfig(),
         cache_config=CacheConfig(),
+        load_config=LoadConfig(),
         speculative_config=None,
         additional_config={},
     )

@@ -7,20 +7,21 @@ import torch
 import triton
 import triton.language as tl
 
+from glm5_sm120_patch.core import cache_formats
 from glm5_sm120_patch.kernels.ampere import encode
 from glm5_sm120_patch.kernels.common import formats
 from glm5_sm120_patch.kernels.common.arguments import expect, launching_on
 from glm5_sm120_patch.kernels.common.rounding import narrow
 
-_DIM = tl.constexpr(formats.INDEXER_DIM)
-_ROUNDS = tl.constexpr(formats.INDEXER_DIM.bit_length() - 1)
-_TO_UNIT_LENGTH = tl.constexpr(formats.INDEXER_DIM**-0.5)
+_DIM = tl.constexpr(cache_formats.INDEXER_DIM)
+_ROUNDS = tl.constexpr(cache_formats.INDEXER_DIM.bit_length() - 1)
+_TO_UNIT_LENGTH = tl.constexpr(cache_formats.INDEXER_DIM**-0.5)
 _ROWS_A_PROGRAM = 16
 
 
 def transform_queries(queries: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """[rows, 128] bf16 become e4m3, and [rows, 1] scales."""
-    expect("queries", queries, torch.bfloat16, "rows", formats.INDEXER_DIM)
+    expect("queries", queries, torch.bfloat16, "rows", cache_formats.INDEXER_DIM)
     rows = len(queries)
     encoded = queries.new_empty(queries.shape, dtype=torch.uint8)
     scales = queries.new_empty(rows, 1, dtype=torch.float32)

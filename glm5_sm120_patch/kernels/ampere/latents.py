@@ -9,6 +9,7 @@ import torch
 import triton
 import triton.language as tl
 
+from glm5_sm120_patch.core import cache_formats
 from glm5_sm120_patch.kernels.ampere import encode
 from glm5_sm120_patch.kernels.ampere.operands import (
     FLOATS,
@@ -20,15 +21,14 @@ from glm5_sm120_patch.kernels.ampere.operands import (
 )
 from glm5_sm120_patch.kernels.ampere.pages import write_key
 from glm5_sm120_patch.kernels.ampere.rotary import rotate
-from glm5_sm120_patch.kernels.common import formats
 from glm5_sm120_patch.kernels.common.arguments import expect, expect_word_aligned, launching_on
 from glm5_sm120_patch.kernels.common.rounding import narrow
 
-_LATENT = tl.constexpr(formats.LATENT)
-_ROPE = tl.constexpr(formats.ROPE)
-_GROUP = tl.constexpr(formats.SCALE_GROUP)
-_FP8_ROPE_START = tl.constexpr(formats.FP8_ROPE_START)
-_DIM = tl.constexpr(formats.INDEXER_DIM)
+_LATENT = tl.constexpr(cache_formats.LATENT)
+_ROPE = tl.constexpr(cache_formats.ROPE)
+_GROUP = tl.constexpr(cache_formats.SCALE_GROUP)
+_FP8_ROPE_START = tl.constexpr(cache_formats.FP8_ROPE_START)
+_DIM = tl.constexpr(cache_formats.INDEXER_DIM)
 
 
 def prepare_latents(
@@ -50,16 +50,16 @@ def prepare_latents(
     expect("query", query.values, HALVES, tokens, "width")
     width = query.values.shape[1]
     expect("query weight", query.weight, FLOATS, width)
-    expect("latent", latent.values, HALVES, tokens, formats.LATENT)
-    expect("latent weight", latent.weight, FLOATS, formats.LATENT)
-    expect("rope", rope, HALVES, tokens, formats.ROPE)
-    expect("table", table, FLOATS, "positions", formats.ROPE)
+    expect("latent", latent.values, HALVES, tokens, cache_formats.LATENT)
+    expect("latent weight", latent.weight, FLOATS, cache_formats.LATENT)
+    expect("rope", rope, HALVES, tokens, cache_formats.ROPE)
+    expect("table", table, FLOATS, "positions", cache_formats.ROPE)
     if latent_out is not None:
-        expect("latent_out", latent_out, HALVES, tokens, formats.LATENT)
+        expect("latent_out", latent_out, HALVES, tokens, cache_formats.LATENT)
     if rope_out is not None:
-        expect("rope_out", rope_out, HALVES, tokens, formats.ROPE)
+        expect("rope_out", rope_out, HALVES, tokens, cache_formats.ROPE)
     is_fp8 = destination is not None and destination.cache.dtype == torch.uint8
-    row = formats.FP8_ROW_BYTES if is_fp8 else formats.LATENT + formats.ROPE
+    row = cache_formats.FP8_ROW_BYTES if is_fp8 else cache_formats.LATENT + cache_formats.ROPE
     query_out = query.values.new_empty(tokens, width)
     with launching_on(positions=positions, query=query.values, latent=latent.values, table=table):
         _latents_kernel[tokens, 3 if indexer else 2](
@@ -102,17 +102,21 @@ def _paged(
 def _indexer_arguments(indexer: IndexerKeys | None, tokens: int) -> tuple[Any, ...]:
     if indexer is None:
         return None, 0, None, None, 0.0, None, 0, False, None, 0, None, 1, None, 0, 0
-    expect("indexer keys", indexer.values, HALVES, tokens, formats.INDEXER_DIM)
-    expect("indexer weight", indexer.weight, FLOATS, formats.INDEXER_DIM)
-    expect("indexer bias", indexer.bias, FLOATS, formats.INDEXER_DIM)
-    expect("indexer table", indexer.table, FLOATS, "positions", formats.ROPE)
+    expect("indexer keys", indexer.values, HALVES, tokens, cache_formats.INDEXER_DIM)
+    expect("indexer weight", indexer.weight, FLOATS, cache_formats.INDEXER_DIM)
+    expect("indexer bias", indexer.bias, FLOATS, cache_formats.INDEXER_DIM)
+    expect("indexer table", indexer.table, FLOATS, "positions", cache_formats.ROPE)
     expect("topk", indexer.topk, torch.int32, "rows", "k")
     if len(indexer.topk) < tokens:
         raise ValueError(f"topk has {len(indexer.topk)} rows for {tokens} tokens")
     pages, page_stride, row_stride, slots, page_size = _paged(
-        "indexer cache", indexer.destination, (torch.uint8,), formats.INDEXER_ROW_BYTES, tokens
+        "indexer cache",
+        indexer.destination,
+        (torch.uint8,),
+        cache_formats.INDEXER_ROW_BYTES,
+        tokens,
     )
-    if pages is not None and row_stride != formats.INDEXER_ROW_BYTES:
+    if pages is not None and row_stride != cache_formats.INDEXER_ROW_BYTES:
         raise ValueError(f"the indexer cache's pages must be dense, not {pages.stride()}")
     return (
         *(*_rows(indexer.values), indexer.weight, indexer.bias, indexer.eps),

@@ -4,9 +4,9 @@
 import triton
 import triton.language as tl
 
-from glm5_sm120_patch.kernels.common import formats
+from glm5_sm120_patch.core import cache_formats
 
-_DIM = tl.constexpr(formats.INDEXER_DIM)
+_DIM = tl.constexpr(cache_formats.INDEXER_DIM)
 
 
 @triton.jit

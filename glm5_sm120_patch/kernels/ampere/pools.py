@@ -13,14 +13,14 @@ import torch
 import triton
 import triton.language as tl
 
+from glm5_sm120_patch.core import cache_formats
 from glm5_sm120_patch.kernels.ampere.hadamard import transform_and_encode
 from glm5_sm120_patch.kernels.ampere.operands import FLOATS, INTEGERS, Destination
 from glm5_sm120_patch.kernels.ampere.pages import write_key
-from glm5_sm120_patch.kernels.common import formats
 from glm5_sm120_patch.kernels.common.arguments import expect, expect_word_aligned, launching_on
 from glm5_sm120_patch.kernels.common.rounding import narrow
 
-_DIM = tl.constexpr(formats.INDEXER_DIM)
+_DIM = tl.constexpr(cache_formats.INDEXER_DIM)
 
 
 def write_pools(
@@ -31,7 +31,7 @@ def write_pools(
     is_wanted: torch.Tensor | None,  # [pools]
 ) -> None:
     """Caches whole pools, as prefill has them."""
-    expect("bias", bias, torch.float32, "pool size", formats.INDEXER_DIM)
+    expect("bias", bias, torch.float32, "pool size", cache_formats.INDEXER_DIM)
     expect("keys", keys, torch.bfloat16, "pools", *bias.shape)
     expect("gates", gates, FLOATS, *keys.shape)
     cache, slots = destination
@@ -55,14 +55,14 @@ def extend_pools(
     destination: Destination,  # a slot for each token; only a pool's last has its slot used
 ) -> None:
     """Adds each request's new tokens to its tail, and caches the pools that they fill."""
-    expect("bias", bias, torch.float32, "pool size", formats.INDEXER_DIM)
-    expect("keys", keys, torch.bfloat16, "requests", "tokens", formats.INDEXER_DIM)
+    expect("bias", bias, torch.float32, "pool size", cache_formats.INDEXER_DIM)
+    expect("keys", keys, torch.bfloat16, "requests", "tokens", cache_formats.INDEXER_DIM)
     expect("gates", gates, torch.bfloat16, *keys.shape)
     (cache, slots), (rings, ring_slots) = destination, tails
-    expect("tails", rings, torch.bfloat16, "blocks", 2, "ring", formats.INDEXER_DIM)
+    expect("tails", rings, torch.bfloat16, "blocks", 2, "ring", cache_formats.INDEXER_DIM)
     if rings.shape[2] % len(bias) or not rings.shape[2]:
         raise ValueError(f"a tail must hold whole pools of {len(bias)}, not {rings.shape[2]} keys")
-    if rings.stride(2) != formats.INDEXER_DIM:  # as vLLM's prefill fills it
+    if rings.stride(2) != cache_formats.INDEXER_DIM:  # as vLLM's prefill fills it
         raise ValueError(f"a tail's rows must be adjacent, not {rings.stride()}")
     positions, ring_slots, slots = (t.contiguous() for t in (positions, ring_slots, slots))
     indices = {"positions": positions, "tail slots": ring_slots, "slots": slots}
@@ -84,9 +84,11 @@ def _strided(tensor: torch.Tensor) -> tuple[Any, ...]:
 
 
 def _pages(cache: torch.Tensor) -> tuple[torch.Tensor, int, int]:
-    expect("indexer cache", cache, torch.uint8, "blocks", "page size", formats.INDEXER_ROW_BYTES)
+    expect(
+        "indexer cache", cache, torch.uint8, "blocks", "page size", cache_formats.INDEXER_ROW_BYTES
+    )
     expect_word_aligned("indexer cache", cache)
-    if cache.stride(1) != formats.INDEXER_ROW_BYTES:
+    if cache.stride(1) != cache_formats.INDEXER_ROW_BYTES:
         raise ValueError(f"the indexer cache's pages must be dense, not {cache.stride()}")
     return cache, cache.stride(0), cache.shape[1]
 

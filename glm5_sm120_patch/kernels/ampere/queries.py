@@ -9,6 +9,7 @@ import torch
 import triton
 import triton.language as tl
 
+from glm5_sm120_patch.core import cache_formats
 from glm5_sm120_patch.kernels.ampere import encode
 from glm5_sm120_patch.kernels.ampere.operands import FLOATS, HALVES, INTEGERS, IndexerQueries
 from glm5_sm120_patch.kernels.ampere.rotary import rotate
@@ -16,8 +17,8 @@ from glm5_sm120_patch.kernels.common import formats
 from glm5_sm120_patch.kernels.common.arguments import expect, expect_int32_offsets, launching_on
 from glm5_sm120_patch.kernels.common.rounding import narrow
 
-_ROPE = tl.constexpr(formats.ROPE)
-_DIM = tl.constexpr(formats.INDEXER_DIM)
+_ROPE = tl.constexpr(cache_formats.ROPE)
+_DIM = tl.constexpr(cache_formats.INDEXER_DIM)
 _HEADS_A_PROGRAM = 8
 
 
@@ -27,19 +28,21 @@ def prepare_queries(
     """Returns `rope` rotated, the indexer's e4m3 queries, and its weights times every scale."""
     expect("positions", positions, INTEGERS, "tokens")
     tokens = len(positions)
-    expect("rope", rope, HALVES, tokens, "heads", formats.ROPE)
+    expect("rope", rope, HALVES, tokens, "heads", cache_formats.ROPE)
     expect_int32_offsets("rope", rope, 1)
-    expect("table", table, FLOATS, "positions", formats.ROPE)
+    expect("table", table, FLOATS, "positions", cache_formats.ROPE)
     heads, index_heads = rope.shape[1], 0
     rotated = rope.new_empty(rope.shape)
     index_bytes = weights = None
     index_arguments: tuple[Any, ...] = (None, 0, 0, None, 0, None, 0, 0.0, 0.0)
     if indexer:
-        expect("indexer queries", indexer.values, HALVES, tokens, "heads", formats.INDEXER_DIM)
+        expect(
+            "indexer queries", indexer.values, HALVES, tokens, "heads", cache_formats.INDEXER_DIM
+        )
         expect_int32_offsets("indexer queries", indexer.values, 1)
         index_heads = indexer.values.shape[1]
         expect("indexer weights", indexer.weights, FLOATS, tokens, index_heads)
-        expect("indexer table", indexer.table, FLOATS, "positions", formats.ROPE)
+        expect("indexer table", indexer.table, FLOATS, "positions", cache_formats.ROPE)
         index_bytes = rope.new_empty(indexer.values.shape, dtype=torch.uint8)
         weights = rope.new_empty(indexer.weights.shape, dtype=torch.float32)
         index_arguments = (

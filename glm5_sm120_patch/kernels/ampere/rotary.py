@@ -4,9 +4,9 @@
 import triton
 import triton.language as tl
 
-from glm5_sm120_patch.kernels.common import formats
+from glm5_sm120_patch.core import cache_formats
 
-_ANGLES = tl.constexpr(formats.ROPE // 2)
+_ANGLES = tl.constexpr(cache_formats.ROPE // 2)
 
 
 @triton.jit

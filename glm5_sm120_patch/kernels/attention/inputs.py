@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import torch
 
+from glm5_sm120_patch.core.cache_formats import LATENT, ROPE
 from glm5_sm120_patch.kernels.common.arguments import expect, expect_word_aligned
-from glm5_sm120_patch.kernels.common.formats import FP8_ROPE_START, FP8_ROW_BYTES, LATENT, ROPE
+from glm5_sm120_patch.kernels.common.formats import format_of
 
 _QUERY_DTYPES = (torch.bfloat16, torch.float16)
 
@@ -31,11 +32,11 @@ def split_query(
 
 def check_cache(cache: torch.Tensor, q_dtype: torch.dtype, has_rope: bool) -> None:
     expect("cache", cache, (q_dtype, torch.uint8), "blocks", "block_size", "row")
-    if cache.dtype == torch.uint8:
+    stored = format_of(cache.dtype)
+    widths = [stored.row_bytes(has_rope) // stored.element_bytes]
+    if stored.element_bytes == 1:
         expect_word_aligned("cache", cache)
-        widths = [FP8_ROW_BYTES] if has_rope else [FP8_ROPE_START, FP8_ROW_BYTES]
-    else:
-        widths = [LATENT + ROPE if has_rope else LATENT]
+        widths = sorted({*widths, stored.row_bytes()})  # room for rope may lie unread
     if cache.shape[2] not in widths:
         raise ValueError(
             f"for this q, a {cache.dtype} cache must have rows of "

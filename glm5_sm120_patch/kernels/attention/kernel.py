@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_wait
 
-from glm5_sm120_patch.core import settings
+from glm5_sm120_patch.core import cache_formats, settings
 from glm5_sm120_patch.kernels.attention import inputs, steps
 from glm5_sm120_patch.kernels.attention.indices import (
     drop_unused,
@@ -15,9 +15,10 @@ from glm5_sm120_patch.kernels.attention.indices import (
 )
 from glm5_sm120_patch.kernels.attention.merge import merge_runs
 from glm5_sm120_patch.kernels.attention.tiling import choose_tiling
-from glm5_sm120_patch.kernels.common import arguments, card, formats
+from glm5_sm120_patch.kernels.common import arguments, card
+from glm5_sm120_patch.kernels.common.formats import format_of
 
-_LATENT = tl.constexpr(formats.LATENT)
+_LATENT = tl.constexpr(cache_formats.LATENT)
 _SHORT_RUN = tl.constexpr(128)  # scanning fewer indices costs more than it saves
 _LOG2_E = tl.constexpr(1.4426950408889634)
 _LOWEST = tl.constexpr(-3e38)  # finite, so that a row with no key never computes inf - inf
@@ -128,24 +129,24 @@ def sparse_mla(
     inputs.check_cache(cache, latent.dtype, has_rope=rope is not None)
     tokens, heads, _ = latent.shape
     inputs.check_indices(indices, block_table, requests, tokens)
-    is_fp8 = cache.dtype == torch.uint8
-    words = cache.view(torch.int16) if is_fp8 else cache
+    stored = format_of(cache.dtype)
+    words = cache.view(torch.int16) if stored.element_bytes == 1 else cache
     block_count, block_size, _ = cache.shape
 
     with arguments.launching_on(
         q=latent, rope=rope, cache=cache, indices=indices, table=block_table, requests=requests
     ):
-        out = latent.new_empty(tokens, heads, formats.LATENT)
+        out = latent.new_empty(tokens, heads, cache_formats.LATENT)
         lse = latent.new_empty(tokens, heads, dtype=torch.float32)
         if not out.numel():
             return out, lse
         gpu = card.card_for(out.device)
         tile, runs, run_length = choose_tiling(
-            tokens, heads, indices.shape[1], is_fp8, gpu, settings.is_batch_invariant()
+            tokens, heads, indices.shape[1], stored, gpu, settings.is_batch_invariant()
         )
         run_out = run_lse = lse
         if runs > 1:
-            run_out = lse.new_empty(tokens, heads, runs, formats.LATENT)
+            run_out = lse.new_empty(tokens, heads, runs, cache_formats.LATENT)
             run_lse = lse.new_empty(tokens, heads, runs)
         # Read as unsigned, a negative index falls in a block past this one.
         addressable = 2**31 // block_size
@@ -162,7 +163,7 @@ def sparse_mla(
             block_table, *table_layout, requests,
             out, run_out, run_lse,
             heads, indices.shape[1], run_length, float(scale),
-            ROW_STRIDE=words.stride(1), BLOCK_SIZE=block_size, IS_FP8=is_fp8,
+            ROW_STRIDE=words.stride(1), BLOCK_SIZE=block_size, IS_FP8=stored is cache_formats.FP8,
             HEADS=tile.heads, KEYS=tile.keys, FLIP=tile.flipped,
             num_warps=tile.warps, num_stages=tile.buffers + 1, maxnreg=tile.registers,
             **gpu.early_launch,

@@ -5,12 +5,12 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_wait
 
-from glm5_sm120_patch.kernels.common import formats
+from glm5_sm120_patch.core import cache_formats
 from glm5_sm120_patch.kernels.common.card import Card
 from glm5_sm120_patch.kernels.common.rounding import narrow
 
 MOST_RUNS = 64
-_LATENT = tl.constexpr(formats.LATENT)
+_LATENT = tl.constexpr(cache_formats.LATENT)
 
 
 @triton.jit(do_not_specialize=["runs"])
@@ -51,7 +51,7 @@ def merge_runs(
     runs = run_lse.shape[2]
     padded_runs = padded(runs)
     dims = 1024 // padded_runs  # one warp's worth, so that no sum needs a barrier
-    _merge_kernel[lse.numel(), formats.LATENT // dims](
+    _merge_kernel[lse.numel(), cache_formats.LATENT // dims](
         run_out,
         run_lse,
         out,

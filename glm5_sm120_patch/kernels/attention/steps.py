@@ -10,16 +10,17 @@ dimensions of a query or a result are a tuple of eight [heads, 64] parts.
 import triton
 import triton.language as tl
 
-from glm5_sm120_patch.kernels.common import card, formats
+from glm5_sm120_patch.core import cache_formats
+from glm5_sm120_patch.kernels.common import card
 from glm5_sm120_patch.kernels.common.e4m3 import widen
 from glm5_sm120_patch.kernels.common.rounding import narrow
 
 ONCE = tl.constexpr("evict_first")  # keeps L2 for the rows, which neighbouring tokens share
 _INTERPRETED = tl.constexpr(card.INTERPRETED)
 _CHUNK = tl.constexpr(64)
-_PARTS = tl.constexpr(formats.LATENT // 64)
-_FP8_SCALES = tl.constexpr(formats.LATENT // 2)
-_FP8_ROPE = tl.constexpr(formats.FP8_ROPE_START // 2)
+_PARTS = tl.constexpr(cache_formats.LATENT // 64)
+_FP8_SCALES = tl.constexpr(cache_formats.LATENT // 2)
+_FP8_ROPE = tl.constexpr(cache_formats.FP8_ROPE_START // 2)
 # `widen` gives 2^-120 of a value. The other operand and the product each make up half of that.
 _HALF_GAIN = tl.constexpr(2.0**60)
 

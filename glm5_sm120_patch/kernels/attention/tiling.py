@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 import triton
 
+from glm5_sm120_patch.core.cache_formats import FP8, SIXTEEN_BIT, CacheFormat
 from glm5_sm120_patch.kernels.attention.merge import MOST_RUNS
 from glm5_sm120_patch.kernels.common.card import Card
-from glm5_sm120_patch.kernels.common.formats import FP8_ROW_BYTES, LATENT, ROPE
 
-_ROW_BYTES = 2 * (LATENT + ROPE)
+_QUERY_BYTES = SIXTEEN_BIT.row_bytes()
 _SMALL_BUFFER_BYTES = 2048
 _RUN_OVERHEAD = 96  # starting a run and merging its result take as long as this many keys
 
@@ -42,27 +42,32 @@ _FP8_16_HEADS = Tile(16, 32, warps=4, buffers=2, programs=3, registers=168)
 _32_HEADS = Tile(32, 32, warps=4, buffers=1, programs=2)
 _MANY_TOKENS_8_HEADS = Tile(8, 32, warps=2, buffers=1, programs=4, flipped=True)
 
-# By (is_fp8, heads): the tile for a batch that leaves the card part idle, and for a larger one.
+# By cache and heads: the tile for a batch that leaves the card part idle, and for a larger one.
 TILES = {
-    (False, 8): (Tile(8, 32, warps=4, buffers=2, programs=1), _MANY_TOKENS_8_HEADS),
-    (False, 16): (_BF16_16_HEADS, _BF16_16_HEADS),
-    (False, 32): (_BF16_16_HEADS, _32_HEADS),
-    (True, 8): (Tile(8, 64, warps=4, buffers=2, programs=1, flipped=True), _MANY_TOKENS_8_HEADS),
-    (True, 16): (_FP8_16_HEADS, _FP8_16_HEADS),
-    (True, 32): (_FP8_16_HEADS, _32_HEADS),
+    (SIXTEEN_BIT, 8): (Tile(8, 32, warps=4, buffers=2, programs=1), _MANY_TOKENS_8_HEADS),
+    (SIXTEEN_BIT, 16): (_BF16_16_HEADS, _BF16_16_HEADS),
+    (SIXTEEN_BIT, 32): (_BF16_16_HEADS, _32_HEADS),
+    (FP8, 8): (Tile(8, 64, warps=4, buffers=2, programs=1, flipped=True), _MANY_TOKENS_8_HEADS),
+    (FP8, 16): (_FP8_16_HEADS, _FP8_16_HEADS),
+    (FP8, 32): (_FP8_16_HEADS, _32_HEADS),
 }
 
 
 @functools.lru_cache(maxsize=1 << 15)
 def choose_tiling(
-    tokens: int, heads: int, index_count: int, is_fp8: bool, card: Card, is_invariant: bool = False
+    tokens: int,
+    heads: int,
+    index_count: int,
+    cache: CacheFormat,
+    card: Card,
+    is_invariant: bool = False,
 ) -> Tiling:
     """With `is_invariant`, a token's sums are taken in the same order in a batch of any size."""
     tile_heads = min(max(triton.next_power_of_2(heads), 8), 32)
     is_large = is_invariant or tokens * max(heads, 8) > 8 * card.multiprocessors
-    tile = TILES[is_fp8, tile_heads][is_large]
+    tile = TILES[cache, tile_heads][is_large]
     programs = tokens * _ceil_div(heads, tile.heads)
-    places = card.multiprocessors * _programs_per_multiprocessor(tile, is_fp8, card)
+    places = card.multiprocessors * _programs_per_multiprocessor(tile, cache, card)
     tiles = max(1, _ceil_div(index_count, tile.keys))
 
     def duration(tiles_per_run: int) -> int:
@@ -78,7 +83,7 @@ def _ceil_div(count: int, size: int) -> int:
     return -(-count // size)  # triton.cdiv is slow, and start-up tiles every batch size
 
 
-def _programs_per_multiprocessor(tile: Tile, is_fp8: bool, card: Card) -> int:
-    key_bytes = tile.buffers * tile.keys * (FP8_ROW_BYTES if is_fp8 else _ROW_BYTES)
-    shared = key_bytes + tile.heads * _ROW_BYTES + _SMALL_BUFFER_BYTES
+def _programs_per_multiprocessor(tile: Tile, cache: CacheFormat, card: Card) -> int:
+    key_bytes = tile.buffers * tile.keys * cache.row_bytes()
+    shared = key_bytes + tile.heads * _QUERY_BYTES + _SMALL_BUFFER_BYTES
     return max(1, min(card.multiprocessor_shared_bytes // shared, tile.programs))

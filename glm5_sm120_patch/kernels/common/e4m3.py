@@ -3,10 +3,11 @@
 import triton
 import triton.language as tl
 
-from glm5_sm120_patch.kernels.common import card, formats
+from glm5_sm120_patch.core import cache_formats
+from glm5_sm120_patch.kernels.common import card
 
 _INTERPRETED = tl.constexpr(card.INTERPRETED)
-_DIM = tl.constexpr(formats.INDEXER_DIM)
+_DIM = tl.constexpr(cache_formats.INDEXER_DIM)
 
 
 @triton.constexpr_function

@@ -1,32 +1,26 @@
-"""Cache layouts, with torch code to write and read them for checks.
-
-Attention cache, one row a token:
-
-    16-bit      512 latent values | 64 rope values
-    fp8_ds_mla  512 e4m3 bytes | 4 fp32 scales, one for each 128 | 64 bf16 rope values
-
-A model without rope leaves out the last part, or leaves it unread.
-
-Indexer cache, one page of n tokens a block:
-
-    n x 128 e4m3 bytes | n fp32 scales
-"""
+"""Torch code that recognises, writes and reads the layouts of core/cache_formats.py."""
 
 from __future__ import annotations
 
 import torch
 
-LATENT = 512
-ROPE = 64
-SCALE_GROUP = 128
-FP8_ROPE_START = LATENT + 4 * (LATENT // SCALE_GROUP)
-FP8_ROW_BYTES = FP8_ROPE_START + 2 * ROPE
-
-INDEXER_DIM = 128
-INDEXER_ROW_BYTES = INDEXER_DIM + 4
+from glm5_sm120_patch.core import cache_formats
+from glm5_sm120_patch.core.cache_formats import (
+    FP8_ROPE_START,
+    FP8_ROW_BYTES,
+    INDEXER_DIM,
+    INDEXER_ROW_BYTES,
+    LATENT,
+    SCALE_GROUP,
+)
 
 E4M3 = torch.float8_e4m3fn
 E4M3_MAX = 448.0
+
+
+def format_of(dtype: torch.dtype) -> cache_formats.CacheFormat:
+    """The format of an attention cache whose tensor has this dtype."""
+    return cache_formats.FP8 if dtype == torch.uint8 else cache_formats.SIXTEEN_BIT
 
 
 def quantise(values: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:

@@ -6,9 +6,10 @@ import triton.language as tl
 from triton.language.extra.cuda import gdc_wait
 
 from glm5_sm120_patch.core import settings
+from glm5_sm120_patch.core.cache_formats import INDEXER_DIM, INDEXER_ROW_BYTES
 from glm5_sm120_patch.kernels.common import arguments, e4m3
 from glm5_sm120_patch.kernels.common.card import card_for
-from glm5_sm120_patch.kernels.common.formats import E4M3, INDEXER_DIM, INDEXER_ROW_BYTES
+from glm5_sm120_patch.kernels.common.formats import E4M3
 
 _TILE = {"KEYS": 64, "num_warps": 2, "STAGES": 3}
 _PROGRAMS_PER_MULTIPROCESSOR = 4

@@ -11,8 +11,8 @@ import torch
 import triton
 import triton.language as tl
 
+from glm5_sm120_patch.core.cache_formats import INDEXER_DIM
 from glm5_sm120_patch.kernels.common.arguments import expect, launching_on
-from glm5_sm120_patch.kernels.common.formats import INDEXER_DIM
 
 _DIM = tl.constexpr(INDEXER_DIM)
 

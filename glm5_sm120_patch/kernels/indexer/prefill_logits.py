@@ -4,9 +4,10 @@ import torch
 import triton
 import triton.language as tl
 
+from glm5_sm120_patch.core.cache_formats import INDEXER_DIM
 from glm5_sm120_patch.kernels.common import arguments, e4m3
 from glm5_sm120_patch.kernels.common.card import card_for
-from glm5_sm120_patch.kernels.common.formats import E4M3, INDEXER_DIM
+from glm5_sm120_patch.kernels.common.formats import E4M3
 
 _TILE = {"ROWS": 16, "KEYS": 256, "STAGES": 3, "num_warps": 4}
 _LARGEST_SIZE_STEP = 1 << 27  # fp32 elements in vLLM's default logits budget

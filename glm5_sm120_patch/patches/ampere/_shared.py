@@ -7,7 +7,6 @@ from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
-from glm5_sm120_patch.core import host
 from glm5_sm120_patch.core.errors import Refusal
 from glm5_sm120_patch.shim.patch import Wrapper
 from glm5_sm120_patch.shim.plan import current_plan
@@ -23,7 +22,7 @@ def lacks_fp8(sm: int) -> bool:
 
 def plan_lacks_fp8() -> bool:
     plan = current_plan()
-    return plan is not None and lacks_fp8(plan["sm"])
+    return plan is not None and lacks_fp8(plan.sm)
 
 
 def without_fp8(original: Callable[..., Any], replacement: Callable[[Any], Any]) -> Wrapper:
@@ -44,11 +43,6 @@ def without_fp8(original: Callable[..., Any], replacement: Callable[[Any], Any])
         return replacement(SimpleNamespace(**named))
 
     return wrapper
-
-
-def serves_with_new_model() -> bool:
-    """Releases carried that package for a while before they used it."""
-    return "vllm.models.deepseek_v32" in host.source_of("vllm.model_executor.models.registry")
 
 
 def refuse_any(function: str, requests: dict[str, bool]) -> None:

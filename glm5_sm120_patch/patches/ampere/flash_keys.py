@@ -3,6 +3,7 @@ from __future__ import annotations
 from types import ModuleType
 from typing import Any
 
+from glm5_sm120_patch.core import host, vllm_traits
 from glm5_sm120_patch.patches.ampere import _shared
 from glm5_sm120_patch.planning import flash
 from glm5_sm120_patch.shim.patch import Mismatch, Patch, Wrapper, expect_parameters
@@ -46,7 +47,7 @@ def _unimplemented(call: Any) -> dict[str, bool]:
 
 
 def _probe(module: ModuleType) -> dict[str, Wrapper]:
-    indexer = flash.indexer_source()
+    indexer = host.source_of(vllm_traits.flash_indexer())
     wrappers = {}
     for name, replacement in ((_PREFILL, _prefill), (_DECODE, _decode)):
         expect_parameters(module, name, _PARAMETERS[name])
@@ -59,11 +60,11 @@ def _probe(module: ModuleType) -> dict[str, Wrapper]:
 PATCH = Patch(
     name="ampere_flash_keys",
     target="vllm.models.glm5next.nvidia.ops.kpool_compress",
-    releases=">=0.30,<0.36",
+    releases=vllm_traits.HAS_FLASH.releases,
     reason="Pools and caches the indexer's keys without Triton's fp8 type.",
     remove_when="vLLM's kpool kernels compile for SM80.",
     probe=_probe,
-    is_needed=flash.is_in_vllm,
+    is_needed=vllm_traits.HAS_FLASH,
     is_for_gpu=_shared.lacks_fp8,
     feature=flash.FEATURE,
 )

@@ -3,6 +3,7 @@ from __future__ import annotations
 from types import ModuleType
 from typing import Any
 
+from glm5_sm120_patch.core import vllm_traits
 from glm5_sm120_patch.patches.ampere import _shared
 from glm5_sm120_patch.planning import flash
 from glm5_sm120_patch.shim.patch import Patch, Wrapper, expect_call, expect_parameters
@@ -40,11 +41,11 @@ PATCH = Patch(
     name="ampere_flash_queries",
     target="vllm.models.glm5next.common.attention",
     moved_from="vllm.models.glm5next.nvidia.attention",
-    releases=">=0.30,<0.36",
+    releases=vllm_traits.HAS_FLASH.releases,
     reason="Quantises the indexer's queries and pads their heads without Triton's fp8 type.",
     remove_when="vLLM's kernels for both steps compile for SM80.",
     probe=_probe,
-    is_needed=flash.is_in_vllm,
+    is_needed=vllm_traits.HAS_FLASH,
     is_for_gpu=_shared.lacks_fp8,
     feature=flash.FEATURE,
 )

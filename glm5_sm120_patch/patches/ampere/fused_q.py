@@ -3,6 +3,7 @@ from __future__ import annotations
 from types import ModuleType
 from typing import Any
 
+from glm5_sm120_patch.core import vllm_traits
 from glm5_sm120_patch.patches.ampere import _shared
 from glm5_sm120_patch.shim.patch import Patch, Wrapper, expect_call, expect_parameters
 
@@ -45,10 +46,10 @@ def _probe(module: ModuleType) -> dict[str, Wrapper]:
 PATCH = Patch(
     name="ampere_fused_q",
     target=_shared.NEW_MODEL_ATTENTION,
-    releases=">=0.29,<0.36",
+    releases=vllm_traits.NEW_MODEL_SERVES.releases,
     reason="Rotates and quantises queries without Triton's fp8 type, which SM80 and SM86 lack.",
     remove_when="vLLM's fused_q compiles for SM80.",
     probe=_probe,
-    is_needed=_shared.serves_with_new_model,
+    is_needed=vllm_traits.NEW_MODEL_SERVES,
     is_for_gpu=_shared.lacks_fp8,
 )

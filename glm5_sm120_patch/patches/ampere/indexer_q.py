@@ -4,7 +4,7 @@ import inspect
 from types import ModuleType
 from typing import Any
 
-from glm5_sm120_patch.core import host
+from glm5_sm120_patch.core import vllm_traits
 from glm5_sm120_patch.patches.ampere import _shared
 from glm5_sm120_patch.shim.patch import Mismatch, Patch, Wrapper, expect_callable
 
@@ -30,10 +30,10 @@ def _probe(module: ModuleType) -> dict[str, Wrapper]:
 PATCH = Patch(
     name="ampere_indexer_q",
     target=_TARGET,
-    releases=">=0.25,<0.36",
+    releases=vllm_traits.FUSES_LEGACY_INDEXER_QUERY.releases,
     reason="Has vLLM's CUDA operator quantise the indexer's query: its Triton one needs SM89.",
     remove_when="vLLM fuses that step only on GPUs with fp8.",
     probe=_probe,
-    is_needed=lambda: "fused_indexer_q" in host.source_of(_TARGET),
+    is_needed=vllm_traits.FUSES_LEGACY_INDEXER_QUERY,
     is_for_gpu=_shared.lacks_fp8,
 )

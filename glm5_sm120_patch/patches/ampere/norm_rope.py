@@ -3,6 +3,7 @@ from __future__ import annotations
 from types import ModuleType
 from typing import Any
 
+from glm5_sm120_patch.core import cache_formats, vllm_traits
 from glm5_sm120_patch.patches.ampere import _shared
 from glm5_sm120_patch.shim.patch import Patch, Wrapper, expect_call, expect_parameters
 
@@ -19,7 +20,6 @@ _FROM_0_30 = _TEMPLATE.format("indexer_slot_mapping, indexer_k_cache")
 _FROM_0_31 = _TEMPLATE.format("indexer_slot_mapping, indexer_k_cache, indexer_cache_shuffled")
 # Like mla_k_scale, this concerns only the per-tensor fp8 cache, which no plan chooses.
 _FROM_0_33 = _FROM_0_31 + ", skip_scale"
-_CACHE_FORMATS = ("auto", "bfloat16", "float16", "fp8_ds_mla")
 
 
 def _fused_norm_rope(call: Any) -> Any:
@@ -30,13 +30,13 @@ def _fused_norm_rope(call: Any) -> Any:
 
     cache, cache_format = call.mla_kv_cache, call.mla_kv_cache_dtype
     unimplemented = {
-        f"a {cache_format} cache": cache_format not in _CACHE_FORMATS,
+        f"a {cache_format} cache": cache_format not in cache_formats.BY_NAME,
         "a shuffled indexer cache": getattr(call, "indexer_cache_shuffled", False),
         "q_c_out": call.q_c_out is not None,
         "index_k_out": call.index_k_out is not None,
     }
     _shared.refuse_any(_SEAM, unimplemented)
-    if cache is not None and cache_format == "fp8_ds_mla":
+    if cache is not None and cache_formats.named(cache_format).element_bytes == 1:
         cache = cache.view(torch.uint8)
     return prepare_latents(
         call.positions,
@@ -80,10 +80,10 @@ def _probe(module: ModuleType) -> dict[str, Wrapper]:
 PATCH = Patch(
     name="ampere_norm_rope",
     target=_shared.NEW_MODEL_ATTENTION,
-    releases=">=0.29,<0.36",
+    releases=vllm_traits.NEW_MODEL_SERVES.releases,
     reason="Writes both caches without Triton's fp8 type, which SM80 and SM86 lack.",
     remove_when="vLLM's fused_norm_rope compiles for SM80.",
     probe=_probe,
-    is_needed=_shared.serves_with_new_model,
+    is_needed=vllm_traits.NEW_MODEL_SERVES,
     is_for_gpu=_shared.lacks_fp8,
 )

@@ -3,6 +3,7 @@ from __future__ import annotations
 from types import ModuleType
 from typing import Any
 
+from glm5_sm120_patch.core import vllm_traits
 from glm5_sm120_patch.patches.ampere import _shared
 from glm5_sm120_patch.shim.patch import Patch, Wrapper, expect_call, expect_parameters
 
@@ -29,8 +30,8 @@ def _probe(module: ModuleType) -> dict[str, Wrapper]:
 
 PATCH = Patch(
     name="ampere_pack",
-    target="vllm.model_executor.layers.sparse_attn_indexer",
-    releases=">=0.16,<0.36",
+    target=vllm_traits.INDEXER,
+    releases=vllm_traits.EVERY_RELEASE,
     reason="Pads a ragged batch's fp8 queries as bytes: on SM80 and SM86 Triton has no fp8 type.",
     remove_when="vLLM packs them as bytes.",
     probe=_probe,

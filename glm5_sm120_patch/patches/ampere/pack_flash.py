@@ -1,16 +1,17 @@
 from dataclasses import replace
 
+from glm5_sm120_patch.core import vllm_traits
 from glm5_sm120_patch.patches.ampere import pack
 from glm5_sm120_patch.planning import flash
 
 PATCH = replace(
     pack.PATCH,
     name="ampere_pack_flash",
-    target=flash.INDEXER,
-    moved_from=flash.INDEXER_0_30,
-    releases=">=0.30,<0.36",
+    target=vllm_traits.FLASH_INDEXER,
+    moved_from=vllm_traits.FLASH_INDEXER_0_30,
+    releases=vllm_traits.HAS_FLASH.releases,
     reason="Does what ampere_pack does, for the pooled indexer.",
     remove_when="ampere_pack goes.",
-    is_needed=flash.is_in_vllm,
+    is_needed=vllm_traits.HAS_FLASH,
     feature=flash.FEATURE,
 )

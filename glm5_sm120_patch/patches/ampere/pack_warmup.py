@@ -3,7 +3,7 @@ from __future__ import annotations
 from types import ModuleType
 from typing import Any
 
-from glm5_sm120_patch.core import host
+from glm5_sm120_patch.core import vllm_traits
 from glm5_sm120_patch.patches.ampere import _shared
 from glm5_sm120_patch.shim.patch import Patch, Wrapper, expect_callable, expect_parameters
 
@@ -19,10 +19,6 @@ def _register_for_bytes(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
     return wrapped(*args, **kwargs)
 
 
-def _is_needed() -> bool:
-    return "_PACK_SEQ" in host.source_of("vllm.model_executor.layers.sparse_attn_indexer")
-
-
 def _probe(module: ModuleType) -> dict[str, Wrapper]:
     expect_callable(module, _SEAM)
     expect_parameters(module, f"{_KERNEL}.get_warmup_keys", "self, dtype, pad_value")
@@ -32,10 +28,10 @@ def _probe(module: ModuleType) -> dict[str, Wrapper]:
 PATCH = Patch(
     name="ampere_pack_warmup",
     target="vllm.v1.attention.ops.common",
-    releases=">=0.30,<0.36",
+    releases=vllm_traits.WARMS_UP_PACKING.releases,
     reason="Warms up the kernel that ampere_pack launches; the fp8 one would stop start-up.",
     remove_when="ampere_pack goes.",
     probe=_probe,
-    is_needed=_is_needed,
+    is_needed=vllm_traits.WARMS_UP_PACKING,
     is_for_gpu=_shared.lacks_fp8,
 )

@@ -5,7 +5,7 @@ import sys
 from types import ModuleType
 from typing import Any
 
-from glm5_sm120_patch.core import host
+from glm5_sm120_patch.core import vllm_traits
 from glm5_sm120_patch.planning import dcp
 from glm5_sm120_patch.shim.patch import Patch, Wrapper, expect_call, expect_callable, shadowed
 from glm5_sm120_patch.shim.plan import current_plan
@@ -33,10 +33,10 @@ def _probe(module: ModuleType) -> dict[str, Wrapper]:
 PATCH = Patch(
     name="dcp_collectives",
     target=_TARGET,
-    releases=">=0.28,<0.36",
+    releases=vllm_traits.HAS_DIRECT_DCP_COLLECTIVES.releases,
     reason="Keeps DCP on plain collectives; we could not run its symmetric-memory ones.",
     remove_when="Those have been checked on these GPUs, over PCIe.",
     probe=_probe,
-    is_needed=lambda: "VLLM_USE_DIRECT_DCP" in host.source_of("vllm.envs"),
+    is_needed=vllm_traits.HAS_DIRECT_DCP_COLLECTIVES,
     feature=dcp.FEATURE,
 )

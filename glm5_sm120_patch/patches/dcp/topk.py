@@ -3,6 +3,7 @@ from __future__ import annotations
 from types import ModuleType
 from typing import Any
 
+from glm5_sm120_patch.core import vllm_traits
 from glm5_sm120_patch.planning import dcp
 from glm5_sm120_patch.shim.patch import Patch, Wrapper, expect_call, expect_parameters, under_plan
 
@@ -41,11 +42,11 @@ def _probe(module: ModuleType) -> dict[str, Wrapper]:
 
 PATCH = Patch(
     name="dcp_topk",
-    target=dcp.INDEXER,
-    releases=">=0.25,<0.36",
+    target=vllm_traits.INDEXER,
+    releases=vllm_traits.INDEXER_HAS_DCP.releases,
     reason="Merges the ranks' top-k with Triton and a plain all-gather, in place of CuTe DSL.",
     remove_when="vLLM's merge has been checked on these GPUs.",
     probe=_probe,
-    is_needed=dcp.is_in_vllm,
+    is_needed=vllm_traits.INDEXER_HAS_DCP,
     feature=dcp.FEATURE,
 )

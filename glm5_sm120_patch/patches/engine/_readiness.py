@@ -13,7 +13,7 @@ from glm5_sm120_patch.shim.plan import plan_of
 
 def require_patches(vllm_config: Any) -> None:
     if plan := plan_of(vllm_config):
-        ledger.require_all(plan["sm"], plan["features"])
+        ledger.require_all(plan.sm, plan.features)
     elif decide.is_ours(vllm_config):
         ledger.require("engine_plan")
         _warn_too_late()

@@ -4,7 +4,7 @@ import inspect
 from types import ModuleType
 from typing import Any
 
-from glm5_sm120_patch.core import host
+from glm5_sm120_patch.core import host, vllm_traits
 from glm5_sm120_patch.core.errors import Refusal
 from glm5_sm120_patch.patches.engine._readiness import require_patches
 from glm5_sm120_patch.planning import decide, limits
@@ -65,7 +65,7 @@ def _our_backend(layer: Any) -> Any:
 PATCH = Patch(
     name="backend_selector",
     target="vllm.v1.attention.selector",
-    releases=">=0.16,<0.36",
+    releases=vllm_traits.EVERY_RELEASE,
     reason="Gives sparse MLA layers our backend, once every other patch is known to be in place.",
     remove_when="vLLM ships a sparse MLA backend for these GPUs with both cache formats.",
     probe=_probe,

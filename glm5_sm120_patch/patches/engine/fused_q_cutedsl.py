@@ -2,7 +2,7 @@ from __future__ import annotations
 
 from types import ModuleType
 
-from glm5_sm120_patch.core import host
+from glm5_sm120_patch.core import vllm_traits
 from glm5_sm120_patch.shim.patch import Patch, Wrapper, expect_callable, under_plan
 
 _SEAM = "is_fused_q_cutedsl_supported"
@@ -16,10 +16,10 @@ def _probe(module: ModuleType) -> dict[str, Wrapper]:
 PATCH = Patch(
     name="fused_q_cutedsl",
     target="vllm.models.deepseek_v32.nvidia.ops.fused_q_cutedsl",
-    releases=">=0.28,<0.36",
+    releases=vllm_traits.HAS_CUTEDSL_QUERY_KERNEL.releases,
     reason="Keeps SM12x on vLLM's Triton query kernel; we could not run the CuTe DSL one.",
     remove_when="The CuTe DSL kernel has been checked on an SM120 card.",
     probe=_probe,
-    is_needed=lambda: "cutedsl" in host.source_of("vllm.models.deepseek_v32.common.kernels"),
+    is_needed=vllm_traits.HAS_CUTEDSL_QUERY_KERNEL,
     is_for_gpu=lambda sm: sm >= 100,
 )

@@ -3,13 +3,13 @@ from __future__ import annotations
 from types import ModuleType
 from typing import Any
 
-from glm5_sm120_patch.core import host, settings
+from glm5_sm120_patch.core import host, settings, vllm_traits
 from glm5_sm120_patch.core.log import logger
-from glm5_sm120_patch.planning import cache_format, decide, flash
+from glm5_sm120_patch.planning import decide, planner
 from glm5_sm120_patch.planning.gguf import plan as gguf_plan
 from glm5_sm120_patch.shim import ledger
 from glm5_sm120_patch.shim.patch import Patch, Wrapper, expect_parameters
-from glm5_sm120_patch.shim.plan import Plan, store_plan
+from glm5_sm120_patch.shim.plan import Plan
 
 _SEAM = "VllmConfig.try_verify_and_update_config"
 
@@ -26,31 +26,29 @@ def _plan_engine(wrapped: Any, vllm_config: Any, args: Any, kwargs: Any) -> Any:
     if is_new_engine and vllm_config.model_config is not None:
         gguf_plan.check_is_ours(vllm_config)
     if is_new_engine and decide.is_served_model(vllm_config):
-        plan = None
-        if decide.is_ours(vllm_config):
-            # Each worker requires the rest, because importing their targets may start CUDA.
-            ledger.require("backend_selector")
-            plan = decide.make_plan(vllm_config)
-            if gguf_plan.is_asked_for(vllm_config):
-                ledger.require("gguf_arguments", "gguf_draft_config")
-                gguf_plan.add_to(plan, vllm_config)
-            vllm_config.cache_config.cache_dtype = cache_format.vllm_name(plan["kv_cache_dtype"])
-            if flash.FEATURE in plan["features"]:
-                vllm_config.additional_config = (
-                    flash.DEFAULT_OPTIONS | vllm_config.additional_config
-                )
-            _announce(plan)
-        store_plan(vllm_config, plan)
+        planner.apply(_make_plan(vllm_config) if decide.is_ours(vllm_config) else None, vllm_config)
     return wrapped(*args, **kwargs)
+
+
+def _make_plan(vllm_config: Any) -> Plan:
+    # Each worker requires the rest, because importing their targets may start CUDA.
+    ledger.require("backend_selector")
+    if gguf_plan.is_used(vllm_config) and vllm_traits.LACKS_GGUF_LOADER():
+        ledger.require("gguf_arguments", "gguf_draft_config")
+    sm = host.gpu_sm()
+    assert sm is not None
+    plan = planner.make_plan(vllm_config, sm)
+    _announce(plan)
+    return plan
 
 
 def _announce(plan: Plan) -> None:
     logger.info(
         "glm5_sm120_patch %s: our Triton kernels replace sparse attention and the indexer's "
         "logits on SM%d, with a %s cache; %s.",
-        plan["version"],
-        plan["sm"],
-        plan["kv_cache_dtype"],
+        plan.version,
+        plan.sm,
+        plan.kv_cache_dtype,
         settings.USE_STOCK,
     )
     _warn_if_untested(plan)
@@ -60,7 +58,7 @@ def _warn_if_untested(plan: Plan) -> None:
     version = host.vllm_version()
     beyond_pins = [
         f"{patch.name} ({patch.releases})"
-        for patch in ledger.patches_for(plan["sm"], plan["features"])
+        for patch in ledger.patches_for(plan.sm, plan.features)
         if patch.is_pinned_to(version) is False and patch.is_needed()
     ]
     if beyond_pins or not host.is_tested_release():
@@ -74,7 +72,7 @@ def _warn_if_untested(plan: Plan) -> None:
 PATCH = Patch(
     name="engine_plan",
     target="vllm.config.vllm",
-    releases=">=0.16,<0.36",
+    releases=vllm_traits.EVERY_RELEASE,
     reason="Decides once whether we serve an engine, while its config is as the user gave it.",
     remove_when="vLLM lets a plugin inspect a new config.",
     probe=_probe,

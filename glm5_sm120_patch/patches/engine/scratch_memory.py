@@ -3,14 +3,13 @@ from __future__ import annotations
 from types import ModuleType
 from typing import Any
 
-from glm5_sm120_patch.core import host
+from glm5_sm120_patch.core import host, vllm_traits
 from glm5_sm120_patch.planning import flash
 from glm5_sm120_patch.shim.patch import Mismatch, Patch, Wrapper, expect_parameters, shadowed
 from glm5_sm120_patch.shim.plan import plan_of
 
 _SEAM = "Worker.determine_available_memory"
 _PROFILE = "self.model_runner.profile_run("
-_INDEXER = "vllm.model_executor.layers.sparse_attn_indexer"
 
 
 def _profile_with_scratch(wrapped: Any, worker: Any, args: Any, kwargs: Any) -> Any:
@@ -46,9 +45,9 @@ def _uncounted_logits_bytes(workload: Any, model_config: Any) -> int:
     from glm5_sm120_patch.backend import scratch
 
     budget = getattr(envs, "VLLM_SPARSE_INDEXER_MAX_LOGITS_MB", 0) << 20
-    width = model_config.max_model_len // flash.tokens_a_logit(model_config)
+    width = model_config.max_model_len // flash.tokens_per_logit(model_config)
     decode = scratch.decode_logits_bytes(workload, width)
-    counted = max(budget, decode if "max_decode_tokens" in host.source_of(_INDEXER) else 0)
+    counted = max(budget, decode if vllm_traits.COUNTS_DECODE_LOGITS() else 0)
     return max(scratch.prefill_logits_bytes(budget), decode) - counted
 
 
@@ -62,7 +61,7 @@ def _probe(module: ModuleType) -> dict[str, Wrapper]:
 PATCH = Patch(
     name="scratch_memory",
     target="vllm.v1.worker.gpu_worker",
-    releases=">=0.16,<0.36",
+    releases=vllm_traits.EVERY_RELEASE,
     reason="Holds our scratch memory during vLLM's profile run, which skips attention.",
     remove_when="Every supported vLLM asks a backend for its workspace.",
     probe=_probe,

@@ -4,6 +4,7 @@ import time
 from types import ModuleType
 from typing import Any
 
+from glm5_sm120_patch.core import vllm_traits
 from glm5_sm120_patch.core.log import logger
 from glm5_sm120_patch.planning import gguf
 from glm5_sm120_patch.shim.patch import Patch, Wrapper, expect_parameters
@@ -18,7 +19,7 @@ def _compile_ours_first(wrapped: Any, worker: Any, args: Any, kwargs: Any) -> An
 
         started = time.monotonic()
         launch_every_variant(worker.vllm_config)
-        if gguf.FEATURE in plan["features"]:
+        if gguf.FEATURE in plan.features:
             from glm5_sm120_patch.backend.gguf import warm_up
 
             warm_up.launch_every_variant(worker.vllm_config, worker.device)
@@ -34,7 +35,7 @@ def _probe(module: ModuleType) -> dict[str, Wrapper]:
 PATCH = Patch(
     name="warm_up",
     target="vllm.v1.worker.gpu_worker",
-    releases=">=0.16,<0.36",
+    releases=vllm_traits.EVERY_RELEASE,
     reason="Compiles every kernel variant that the engine can need, so that no request waits.",
     remove_when="Every supported vLLM lets a backend register its own warm-up.",
     probe=_probe,

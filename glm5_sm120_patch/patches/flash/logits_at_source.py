@@ -1,5 +1,6 @@
 from __future__ import annotations
 
+from glm5_sm120_patch.core import vllm_traits
 from glm5_sm120_patch.patches.indexer import logits as indexer_logits
 from glm5_sm120_patch.planning import flash
 from glm5_sm120_patch.shim.patch import Patch
@@ -7,10 +8,10 @@ from glm5_sm120_patch.shim.patch import Patch
 PATCH = Patch(
     name="flash_logits_at_source",
     target="vllm.utils.deep_gemm",
-    releases=">=0.30,<0.33",
+    releases=vllm_traits.FLASH_IMPORTS_LOGITS_LATE.releases,
     reason="Replaces the logits where they are defined, as the pooled indexer imports them late.",
     remove_when="We drop vLLM 0.32.",
     probe=indexer_logits.adapters_for,
-    is_needed=flash.imports_logits_late,
+    is_needed=vllm_traits.FLASH_IMPORTS_LOGITS_LATE,
     feature=flash.FEATURE,
 )

@@ -9,7 +9,7 @@ from __future__ import annotations
 from types import ModuleType
 from typing import Any
 
-from glm5_sm120_patch.core import host
+from glm5_sm120_patch.core import host, vllm_traits
 from glm5_sm120_patch.core.errors import Refusal
 from glm5_sm120_patch.planning import flash
 from glm5_sm120_patch.shim.patch import (
@@ -93,12 +93,12 @@ def _probe(module: ModuleType) -> dict[str, Wrapper]:
 
 PATCH = Patch(
     name="flash_pools",
-    target=flash.INDEXER,
-    moved_from=flash.INDEXER_0_30,
-    releases=">=0.30,<0.36",
+    target=vllm_traits.FLASH_INDEXER,
+    moved_from=vllm_traits.FLASH_INDEXER_0_30,
+    releases=vllm_traits.HAS_FLASH.releases,
     reason="Pools the right keys when a prompt's chunk starts inside a pool.",
     remove_when="vLLM's prefill reads the request's tail.",
     probe=_probe,
-    is_needed=flash.is_in_vllm,
+    is_needed=vllm_traits.HAS_FLASH,
     feature=flash.FEATURE,
 )

@@ -4,7 +4,7 @@ import os
 from types import ModuleType
 from typing import Any
 
-from glm5_sm120_patch.core import settings
+from glm5_sm120_patch.core import settings, vllm_traits
 from glm5_sm120_patch.planning import gguf as gguf_plan
 from glm5_sm120_patch.planning.gguf import launch as launches
 from glm5_sm120_patch.planning.gguf import others
@@ -22,7 +22,7 @@ _FIELDS = {
 
 def _probe(module: ModuleType) -> dict[str, Wrapper]:
     expect_parameters(module, _ENGINE, "self, usage_context, headless")
-    if not gguf_plan.is_left_to_plugin():
+    if not vllm_traits.LACKS_GGUF_LOADER():
         return {_ENGINE: _refuse_our_files}
     expect_parameters(module, _MODEL, "self")
     expect_parameters(module, _OFFLINE, "model, revision")
@@ -74,7 +74,7 @@ def _create(wrapped: Any, engine_args: Any, args: Any, kwargs: Any) -> Any:
 PATCH = Patch(
     name="gguf_arguments",
     target="vllm.engine.arg_utils",
-    releases=">=0.16,<0.36",
+    releases=vllm_traits.EVERY_RELEASE,
     reason="Finds a GGUF model by path or hub name, and shows vLLM its config and tokenizer.",
     remove_when="vLLM takes a model's config and tokenizer from a glm-dsa file.",
     probe=_probe,

@@ -3,6 +3,7 @@ from __future__ import annotations
 from types import ModuleType
 from typing import Any
 
+from glm5_sm120_patch.core import vllm_traits
 from glm5_sm120_patch.planning import gguf as gguf_plan
 from glm5_sm120_patch.planning.gguf import launch as launches
 from glm5_sm120_patch.shim.patch import Patch, Wrapper, expect_parameters, shadowed
@@ -27,10 +28,10 @@ def _create(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
 PATCH = Patch(
     name="gguf_draft_config",
     target="vllm.engine.arg_utils",
-    releases=">=0.24,<0.36",
+    releases=vllm_traits.LACKS_GGUF_LOADER.releases,
     reason="Takes the MTP draft's config from where the target's came, not from the GGUF file.",
     remove_when="No supported vLLM takes a draft's config from `model_weights`.",
     probe=_probe,
-    is_needed=gguf_plan.is_left_to_plugin,
+    is_needed=vllm_traits.LACKS_GGUF_LOADER,
     feature=gguf_plan.FEATURE,
 )

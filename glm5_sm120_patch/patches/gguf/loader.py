@@ -3,7 +3,7 @@ from __future__ import annotations
 from types import ModuleType
 from typing import Any
 
-from glm5_sm120_patch.core import host
+from glm5_sm120_patch.core import host, vllm_traits
 from glm5_sm120_patch.planning import gguf as gguf_plan
 from glm5_sm120_patch.planning.gguf.plan import header_for_worker
 from glm5_sm120_patch.shim.patch import Mismatch, Patch, Wrapper, expect_parameters
@@ -51,7 +51,7 @@ def _init_device(wrapped: Any, worker: Any, args: Any, kwargs: Any) -> Any:
 
 def _load_model(wrapped: Any, worker: Any, args: Any, kwargs: Any) -> Any:
     plan = plan_of(worker.vllm_config)
-    if plan and gguf_plan.FEATURE in plan["features"]:
+    if plan and gguf_plan.FEATURE in plan.features:
         from glm5_sm120_patch.backend.gguf import loader
 
         header = header_for_worker(plan, worker.vllm_config)
@@ -62,10 +62,10 @@ def _load_model(wrapped: Any, worker: Any, args: Any, kwargs: Any) -> Any:
 PATCH = Patch(
     name="gguf_loader",
     target="vllm.v1.worker.gpu_worker",
-    releases=">=0.24,<0.36",
+    releases=vllm_traits.LACKS_GGUF_LOADER.releases,
     reason="Loads GLM-5 and its MTP layer from a GGUF file, into layers that run on our kernels.",
     remove_when="vLLM loads glm-dsa files, and has kernels for their types.",
     probe=_probe,
-    is_needed=gguf_plan.is_left_to_plugin,
+    is_needed=vllm_traits.LACKS_GGUF_LOADER,
     feature=gguf_plan.FEATURE,
 )

@@ -10,12 +10,12 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from glm5_sm120_patch.core import host
+from glm5_sm120_patch.core import host, vllm_traits
 from glm5_sm120_patch.patches.indexer.logits import length_of_each_row
 from glm5_sm120_patch.shim.patch import Mismatch, Patch, Wrapper, expect_callable, under_plan
 from glm5_sm120_patch.shim.plan import current_plan
 
-_TARGET = "vllm.model_executor.layers.sparse_attn_indexer"
+_TARGET = vllm_traits.INDEXER
 _CHOOSER = "vllm.model_executor.layers.indexer_topk"  # makes the calls from 0.30
 _OPS = "torch.ops._C."
 _PER_ROW = _OPS + "top_k_per_row_decode"

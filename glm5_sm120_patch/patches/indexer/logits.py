@@ -4,6 +4,7 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
+from glm5_sm120_patch.core import vllm_traits
 from glm5_sm120_patch.core.errors import Refusal
 from glm5_sm120_patch.shim.patch import Patch, Wrapper, expect_call, expect_parameters, under_plan
 
@@ -131,8 +132,8 @@ def _probe(module: ModuleType) -> dict[str, Wrapper]:
 
 PATCH = Patch(
     name="indexer_logits",
-    target="vllm.model_executor.layers.sparse_attn_indexer",
-    releases=">=0.16,<0.36",
+    target=vllm_traits.INDEXER,
+    releases=vllm_traits.EVERY_RELEASE,
     reason="Scores cached tokens with our kernels, where vLLM insists on DeepGEMM.",
     remove_when="vLLM has indexer logits for these GPUs that need no CUDA compiler.",
     probe=_probe,

@@ -3,11 +3,11 @@ from __future__ import annotations
 from types import ModuleType
 from typing import Any
 
-from glm5_sm120_patch.core import host
+from glm5_sm120_patch.core import vllm_traits
 from glm5_sm120_patch.shim.patch import Patch, Wrapper, expect_parameters
 from glm5_sm120_patch.shim.plan import current_plan
 
-_TARGET = "vllm.model_executor.layers.sparse_attn_indexer"
+_TARGET = vllm_traits.INDEXER
 _SEAM = "ops.indexer_k_quant_and_cache"
 
 
@@ -19,11 +19,6 @@ def _write_real_keys(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
     return (write if current_plan() else wrapped)(*args, **kwargs)
 
 
-def _is_needed() -> bool:
-    source = host.source_of(_TARGET)
-    return _SEAM in source and "k[:num_tokens]" not in source
-
-
 def _probe(module: ModuleType) -> dict[str, Wrapper]:
     expect_parameters(module, _SEAM, "k, kv_cache, slot_mapping, quant_block_size, kv_cache_dtype")
     return {_SEAM: _write_real_keys}
@@ -32,9 +27,9 @@ def _probe(module: ModuleType) -> dict[str, Wrapper]:
 PATCH = Patch(
     name="indexer_padding",
     target=_TARGET,
-    releases=">=0.16,<0.17",
+    releases=vllm_traits.CACHES_PADDING_KEYS.releases,
     reason="Keeps the rows that pad a CUDA graph's batch from overwriting cached indexer keys.",
     remove_when="We drop vLLM 0.16.",
     probe=_probe,
-    is_needed=_is_needed,
+    is_needed=vllm_traits.CACHES_PADDING_KEYS,
 )

@@ -2,6 +2,7 @@ from __future__ import annotations
 
 from types import ModuleType
 
+from glm5_sm120_patch.core import vllm_traits
 from glm5_sm120_patch.shim.patch import Patch, Wrapper, expect_call, expect_parameters, under_plan
 
 _SCHEDULE = "get_paged_mqa_logits_metadata"
@@ -22,8 +23,8 @@ def _probe(module: ModuleType) -> dict[str, Wrapper]:
 
 PATCH = Patch(
     name="indexer_schedule",
-    target="vllm.v1.attention.backends.mla.indexer",
-    releases=">=0.16,<0.36",
+    target=vllm_traits.INDEXER_BUILDER,
+    releases=vllm_traits.EVERY_RELEASE,
     reason="Keeps the indexer's builder from asking DeepGEMM for a schedule, with CUDA graphs on.",
     remove_when="indexer_logits goes.",
     probe=_probe,

@@ -6,7 +6,7 @@ import importlib
 from types import ModuleType
 from typing import Any
 
-from glm5_sm120_patch.core import host
+from glm5_sm120_patch.core import host, vllm_traits
 from glm5_sm120_patch.shim.patch import Patch, Wrapper, expect_callable
 from glm5_sm120_patch.shim.plan import current_plan
 
@@ -45,7 +45,7 @@ def _probe(module: ModuleType) -> dict[str, Wrapper]:
 PATCH = Patch(
     name="indexer_warm_up",
     target=_TARGET,
-    releases=">=0.30,<0.36",
+    releases=vllm_traits.since("0.30"),
     reason="Adds the indexer's metadata kernels to vLLM's warm-up, so that no request waits.",
     remove_when="vLLM warms them up for every sparse backend.",
     probe=_probe,

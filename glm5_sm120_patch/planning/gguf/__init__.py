@@ -6,20 +6,15 @@ Nothing is registered under the name `gguf`, which stays free for vllm-gguf-plug
 
 from __future__ import annotations
 
-from glm5_sm120_patch.core import host
+from glm5_sm120_patch.core import host, vllm_traits
 from glm5_sm120_patch.core.errors import Refusal
 
 FEATURE = "GGUF"
 LOAD_FORMAT = "glm5_gguf"
 
 
-def is_left_to_plugin() -> bool:
-    """Whether this vLLM has no GGUF loader of its own."""
-    return not host.source_of("vllm.model_executor.model_loader.gguf_loader")
-
-
 def check_release() -> None:
-    if not is_left_to_plugin():
+    if not vllm_traits.LACKS_GGUF_LOADER():
         raise Refusal(
             f"vLLM {host.vllm_version()} reads GGUF files by itself, and does not know GLM-5's. "
             "Upgrade to vLLM 0.24 or newer."

@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any
 from glm5_sm120_patch.core import host, settings
 from glm5_sm120_patch.core.errors import Refusal
 from glm5_sm120_patch.planning import decide
-from glm5_sm120_patch.planning.gguf import FEATURE, LOAD_FORMAT, check_release, checks
+from glm5_sm120_patch.planning.gguf import FEATURE as FEATURE
+from glm5_sm120_patch.planning.gguf import LOAD_FORMAT, check_release, checks
 from glm5_sm120_patch.planning.gguf import launch as launches
 
 if TYPE_CHECKING:
@@ -16,7 +17,7 @@ if TYPE_CHECKING:
     from glm5_sm120_patch.shim.plan import Plan
 
 
-def is_asked_for(vllm_config: Any) -> bool:
+def is_used(vllm_config: Any) -> bool:
     """Whether the weights are a GGUF file, whoever was to read it."""
     model, load_format = vllm_config.model_config, vllm_config.load_config.load_format
     formats = {model.quantization, load_format}
@@ -41,7 +42,7 @@ def check_is_ours(vllm_config: Any) -> None:
     raise Refusal(f"only our kernels can serve {launch.name}, and {cause}.")
 
 
-def add_to(plan: Plan, vllm_config: Any) -> None:
+def check(vllm_config: Any) -> None:
     check_release()
     launch = launches.current.get()
     if launch is None:
@@ -52,17 +53,12 @@ def add_to(plan: Plan, vllm_config: Any) -> None:
             "model, or use a safetensors checkpoint without --quantization and --load-format."
         )
     checks.check_engine(vllm_config, launch.header, launch.name, launch.original)
-    # Compiled graphs hold the tensors' types, and the plan is part of their cache's key.
-    plan["gguf"] = launch.header.digest
-    if launch.is_on_hub:
-        plan["gguf_on_hub"] = [launch.name, launch.revision]
-    plan["features"].append(FEATURE)
 
 
 def header_for_worker(plan: Plan, vllm_config: Any) -> Header:
     """Read and check this node's copy of the file, which may first have to be downloaded."""
     header = _read(plan, vllm_config)
-    if header.digest != plan["gguf"]:
+    if header.digest != plan.gguf:
         raise Refusal(
             f"{header.shards[0]} is another quantisation than the engine was planned for. "
             "Give every node the same file."
@@ -80,9 +76,9 @@ def _read(plan: Plan, vllm_config: Any) -> Header:
     try:
         return header.read(model.model_weights)
     except Refusal:
-        if "gguf_on_hub" not in plan:
+        if plan.gguf_on_hub is None:
             raise
-    name, revision = plan["gguf_on_hub"]
+        name, revision = plan.gguf_on_hub
     found = locate.find(name, revision, vllm_config.load_config.download_dir, model.hf_token)
     if found is None:
         raise Refusal(f"this node cannot find {name}. Give every node the same hub and cache.")

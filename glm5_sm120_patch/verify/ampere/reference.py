@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import torch
 
+from glm5_sm120_patch.core import cache_formats
 from glm5_sm120_patch.kernels.ampere.operands import (
     Destination,
     IndexerKeys,
@@ -62,9 +63,9 @@ def prepare_latents(
 def transform_queries(queries: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     signs = queries.new_tensor([[1, 1], [1, -1]], dtype=torch.float64)
     matrix = signs
-    while len(matrix) < formats.INDEXER_DIM:
+    while len(matrix) < cache_formats.INDEXER_DIM:
         matrix = torch.kron(matrix, signs)
-    transformed = (queries.double() @ matrix).float() * formats.INDEXER_DIM**-0.5
+    transformed = (queries.double() @ matrix).float() * cache_formats.INDEXER_DIM**-0.5
     encoded, scales = _quantise_for_indexer(transformed.bfloat16().float())
     return encoded, scales[:, None]
 
@@ -136,14 +137,14 @@ def _rms_norm(norm: RmsNorm) -> torch.Tensor:
 def _rotate(values: torch.Tensor, angles: torch.Tensor, interleaved: bool) -> torch.Tensor:
     cos, sin = angles.float().chunk(2, -1)
     rotated = values.to(torch.float32, copy=True)
-    rope = rotated[..., : formats.ROPE]
+    rope = rotated[..., : cache_formats.ROPE]
     x, y = (rope[..., 0::2], rope[..., 1::2]) if interleaved else rope.chunk(2, -1)
     x[:], y[:] = x * cos - y * sin, y * cos + x * sin
     return rotated
 
 
 def _fp8_rows(latent: torch.Tensor, rope: torch.Tensor, power_of_two: bool) -> torch.Tensor:
-    groups = latent.unflatten(-1, (-1, formats.SCALE_GROUP))
+    groups = latent.unflatten(-1, (-1, cache_formats.SCALE_GROUP))
     scales = groups.abs().amax(-1) * (1 / formats.E4M3_MAX)
     scales = _round_up(scales.clamp(min=_FLOOR)) if power_of_two else scales.clamp(min=2.0**-126)
     parts = _encode(groups, scales).flatten(-2), scales, rope.bfloat16()

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from glm5_sm120_patch.core import cache_formats
 from glm5_sm120_patch.kernels.ampere.operands import (
     Destination,
     IndexerKeys,
@@ -25,13 +26,13 @@ def queries(
     """`interleaved` is the indexer's kind of RoPE, or None for a layer without an indexer."""
     indexer = None
     if interleaved is not None:
-        values = _activations(sampler, dtype, tokens, 32, formats.INDEXER_DIM)
-        weights = sampler.normal(tokens, 160).to(dtype)[:, formats.INDEXER_DIM :]
+        values = _activations(sampler, dtype, tokens, 32, cache_formats.INDEXER_DIM)
+        weights = sampler.normal(tokens, 160).to(dtype)[:, cache_formats.INDEXER_DIM :]
         table = _table(sampler, dtype)
         indexer = IndexerQueries(values, weights, 128**-0.5, 32**-0.5, table, interleaved)
     return {
         "positions": sampler.integers(_POSITIONS, tokens).long(),
-        "rope": _activations(sampler, dtype, tokens, heads, 256)[..., -formats.ROPE :],
+        "rope": _activations(sampler, dtype, tokens, heads, 256)[..., -cache_formats.ROPE :],
         "table": _table(sampler, dtype),
         "indexer": indexer,
     }
@@ -46,7 +47,7 @@ def latents(
     query_width: int = 1536,
 ) -> dict[str, Any]:
     """Without `cache_dtype` nothing is cached, as when vLLM profiles its memory."""
-    widths = [query_width, formats.LATENT, formats.ROPE]
+    widths = [query_width, cache_formats.LATENT, cache_formats.ROPE]
     query, latent, rope = _activations(sampler, dtype, tokens, sum(widths)).split(widths, -1)
     blocks = 2 + tokens // 64
     destination = key_destination = indexer = None
@@ -55,17 +56,17 @@ def latents(
         pages = formats.pack_indexer_pages(*sampler.indexer_keys(2 * blocks, 64))
         key_destination = _destination(sampler, pages, tokens)
     if interleaved is not None:
-        keys = _activations(sampler, dtype, tokens, 160)[:, : formats.INDEXER_DIM]
-        weight, bias = sampler.normal(2, formats.INDEXER_DIM)
+        keys = _activations(sampler, dtype, tokens, 160)[:, : cache_formats.INDEXER_DIM]
+        weight, bias = sampler.normal(2, cache_formats.INDEXER_DIM)
         topk = sampler.integers(_POSITIONS, tokens + 1, 2048)
         table = _table(sampler, dtype)
         indexer = IndexerKeys(keys, weight, bias, 1e-6, table, interleaved, topk, key_destination)
     # Groups of very different sizes, one of them under the least scale.
-    sizes = latent.new_tensor([1, 2**-9, 30, 0.1]).repeat_interleave(formats.SCALE_GROUP)
+    sizes = latent.new_tensor([1, 2**-9, 30, 0.1]).repeat_interleave(cache_formats.SCALE_GROUP)
     return {
         "positions": sampler.integers(_POSITIONS, tokens).long(),
         "query": RmsNorm(query, sampler.normal(query_width).to(dtype), 1e-5),
-        "latent": RmsNorm(latent, sampler.normal(formats.LATENT).to(dtype) * sizes, 1e-4),
+        "latent": RmsNorm(latent, sampler.normal(cache_formats.LATENT).to(dtype) * sizes, 1e-4),
         "rope": rope,
         "table": _table(sampler, dtype),
         "destination": destination,
@@ -76,20 +77,20 @@ def latents(
 
 
 def flash_queries(sampler: Sampler, rows: int) -> dict[str, Any]:
-    return {"queries": _activations(sampler, torch.bfloat16, rows, formats.INDEXER_DIM)}
+    return {"queries": _activations(sampler, torch.bfloat16, rows, cache_formats.INDEXER_DIM)}
 
 
 def whole_pools(
     sampler: Sampler, pools: int, is_masked: bool = True, page: int = 64
 ) -> dict[str, Any]:
-    keys, gates = sampler.normal(2, pools, POOL, formats.INDEXER_DIM).bfloat16()
+    keys, gates = sampler.normal(2, pools, POOL, cache_formats.INDEXER_DIM).bfloat16()
     keys[2:3] = 0
     destination = _pool_destination(sampler, pools, page)
     is_wanted = (destination.slots >= 0) & (torch.arange(pools, device=sampler.device) % 4 != 3)
     return {
         "keys": keys,
         "gates": 3 * gates,
-        "bias": sampler.normal(POOL, formats.INDEXER_DIM),
+        "bias": sampler.normal(POOL, cache_formats.INDEXER_DIM),
         "destination": destination,
         "is_wanted": is_wanted if is_masked else None,
     }
@@ -99,11 +100,11 @@ def growing_pools(
     sampler: Sampler, requests: int, tokens: int, ring: int, page: int = 64
 ) -> dict[str, Any]:
     """Requests start at each place in the ring in turn, and every fifth ends in padding."""
-    keys, gates = sampler.normal(2, requests, tokens, formats.INDEXER_DIM).bfloat16()
+    keys, gates = sampler.normal(2, requests, tokens, cache_formats.INDEXER_DIM).bfloat16()
     request, token = (torch.arange(n, device=sampler.device) for n in (requests, tokens))
     positions = (ring * sampler.integers(_POSITIONS, requests) + request)[:, None] + token
     # Blocks lie apart, as where they share their memory with a cache of larger pages.
-    rings = sampler.normal(requests + 1, 3, ring, formats.INDEXER_DIM).bfloat16()[:, :2]
+    rings = sampler.normal(requests + 1, 3, ring, cache_formats.INDEXER_DIM).bfloat16()[:, :2]
     ring_slots = (1 + sampler.normal(requests).argsort()[:, None]) * ring + positions % ring
     cache, slots = _pool_destination(sampler, requests * tokens, page)
     slots = slots.view(requests, tokens).where(positions % POOL == POOL - 1, -1)
@@ -113,7 +114,7 @@ def growing_pools(
         "positions": positions,
         "keys": keys,
         "gates": 3 * gates,
-        "bias": sampler.normal(POOL, formats.INDEXER_DIM),
+        "bias": sampler.normal(POOL, cache_formats.INDEXER_DIM),
         "tails": Destination(rings, ring_slots),
         "destination": Destination(cache, slots),
     }
@@ -132,7 +133,7 @@ def _activations(sampler: Sampler, dtype: torch.dtype, *shape: int) -> torch.Ten
 
 
 def _table(sampler: Sampler, dtype: torch.dtype) -> torch.Tensor:
-    angles = 3 * sampler.normal(_POSITIONS, formats.ROPE // 2)
+    angles = 3 * sampler.normal(_POSITIONS, cache_formats.ROPE // 2)
     return torch.cat([angles.cos(), angles.sin()], -1).to(dtype)
 
 

@@ -39,15 +39,18 @@ def test_a_rank_that_never_answers_stops_the_engine(join):
 
 def test_other_cards_may_share_a_plan(join):
     join(0, PLAN)
-    assert join(1, Plan(PLAN, sm=89)) is None
+    assert join(1, replace(PLAN, sm=89)) is None
 
 
 @pytest.mark.parametrize(
     ("other", "told"),
     [
         (None, "rank 0 has stock vLLM's attention"),
-        (Plan(PLAN, kv_cache_dtype="fp8_ds_mla"), "rank 0 has our attention (1, fp8_ds_mla cache)"),
-        (Plan(PLAN, version="2"), "rank 0 has our attention (2,"),
+        (
+            replace(PLAN, kv_cache_dtype="fp8_ds_mla"),
+            "rank 0 has our attention (1, fp8_ds_mla cache)",
+        ),
+        (replace(PLAN, version="2"), "rank 0 has our attention (2,"),
     ],
 )
 def test_another_plan_stops_the_engine(join, other, told):

@@ -25,11 +25,9 @@ del sys.path[0]  # the other folders in tests/ would hide packages such as `kern
 import flash_calls  # noqa: E402
 import torch  # noqa: E402
 
-from glm5_sm120_patch.core import host  # noqa: E402
+from glm5_sm120_patch.core import vllm_traits  # noqa: E402
 from glm5_sm120_patch.core.errors import Refusal  # noqa: E402
 from glm5_sm120_patch.kernels.common import formats  # noqa: E402
-from glm5_sm120_patch.patches.ampere import _shared as ampere  # noqa: E402
-from glm5_sm120_patch.planning import flash  # noqa: E402
 from glm5_sm120_patch.shim import ledger, plan  # noqa: E402
 from glm5_sm120_patch.verify.ampere import effects, samples  # noqa: E402
 from glm5_sm120_patch.verify.samples import Sampler  # noqa: E402
@@ -41,7 +39,7 @@ LAYERS = {"glm": (True, 64, 2048), "deepseek": (False, 16, 1536), "sharing": (No
 @contextlib.contextmanager
 def planned_for(sm):
     """Only SM80 is posed to Triton, so the originals are compiled for the card that is there."""
-    plan.start_running(plan.Plan(sm=sm))
+    plan.start_running(plan.Plan(sm, "bfloat16"))
     if sm == 80:
         os.environ["TRITON_OVERRIDE_ARCH"] = "sm80"
     try:
@@ -156,7 +154,7 @@ def warmed_up_dtype(sm):
 
 def report_on_flash():
     ledger.require("ampere_flash_keys", "ampere_flash_queries", "ampere_pack_flash")
-    is_0_30 = bool(host.source_of(flash.INDEXER_0_30))
+    is_0_30 = vllm_traits.HAS_FIRST_FLASH_INDEXER()
     model = flash_calls.Flash(DEVICE, TOKENS, is_0_30)
     calls = [
         (pack, model.indexer.__name__),
@@ -183,7 +181,7 @@ def main():
 
     calls = [(pack,)]
     refusals = {"fp8 padded with 1.0": refusal(pack, pad_value=1.0)}
-    if ampere.serves_with_new_model():
+    if vllm_traits.NEW_MODEL_SERVES():
         calls += itertools.product([fused_q], LAYERS)
         calls += itertools.product([norm_rope], LAYERS, ["auto", "fp8_ds_mla"])
         refusals |= {
@@ -197,7 +195,7 @@ def main():
     }
     if hasattr(common, "_PACK_SEQ_TRITON_KERNEL"):
         report["warmed_up"] = [warmed_up_dtype(sm) for sm in (80, 89)]
-    if flash.is_in_vllm():
+    if vllm_traits.HAS_FLASH():
         report["flash"] = report_on_flash()
     REPORT.write_text(json.dumps(report, indent=2))
 

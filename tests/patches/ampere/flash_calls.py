@@ -4,13 +4,12 @@ import importlib
 
 import torch
 
-from glm5_sm120_patch.kernels.common import formats
-from glm5_sm120_patch.planning import flash
+from glm5_sm120_patch.core import cache_formats, vllm_traits
 from glm5_sm120_patch.verify.ampere import effects, samples
 from glm5_sm120_patch.verify.ampere.samples import POOL
 from glm5_sm120_patch.verify.samples import Sampler
 
-DIM = formats.INDEXER_DIM
+DIM = cache_formats.INDEXER_DIM
 
 
 class Flash:
@@ -18,7 +17,7 @@ class Flash:
         self.device, self.count = device, max(size, 10)
         folder = "nvidia" if is_0_30 else "common"
         self.attention = importlib.import_module(f"vllm.models.glm5next.{folder}.attention")
-        self.indexer = importlib.import_module(flash.INDEXER_0_30 if is_0_30 else flash.INDEXER)
+        self.indexer = importlib.import_module(vllm_traits.flash_indexer())
         self.ring_for_drafts = POOL if is_0_30 else 4 * POOL
 
     def queries(self, kind):

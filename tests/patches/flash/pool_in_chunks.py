@@ -33,7 +33,7 @@ def main():
     from glm5_sm120_patch.shim import plan
 
     whole, wrong = pooled(sparse_indexer, TOKENS), {}
-    for name, running in {"stock": None, "ours": plan.Plan(sm=120)}.items():
+    for name, running in {"stock": None, "ours": plan.Plan(120, "bfloat16")}.items():
         plan.start_running(running)
         wrong[name] = int((pooled(sparse_indexer, CHUNKS) != whole).any(1).sum())
     print(json.dumps(wrong))

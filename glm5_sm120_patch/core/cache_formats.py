@@ -1,0 +1,66 @@
+"""The caches' layouts and sizes, which the kernels, the plan and doctor all read from here.
+
+Attention cache, one row a token:
+
+    16-bit      512 latent values | 64 rope values
+    fp8_ds_mla  512 e4m3 bytes | 4 fp32 scales, one for each 128 | 64 bf16 rope values
+
+A model without rope leaves out the last part, or leaves it unread.
+
+Indexer cache, one page of n tokens a block:
+
+    n x 128 e4m3 bytes | n fp32 scales
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from glm5_sm120_patch.core.errors import Refusal
+
+LATENT = 512
+ROPE = 64
+SCALE_GROUP = 128
+
+INDEXER_DIM = 128
+INDEXER_ROW_BYTES = INDEXER_DIM + 4
+INDEXER_PAGE = 64
+
+
+class CacheFormat(NamedTuple):
+    """One way of storing a token's row in the attention cache."""
+
+    names: tuple[str, ...]
+    """What vLLM's layers and the plan call it. Every release's cache writer knows the first."""
+    aliases: tuple[str, ...]
+    """Other values of --kv-cache-dtype that mean it."""
+    element_bytes: int
+    """Of the cache's tensor."""
+    latent_bytes: int
+    """With their scales. Rope values follow, always in 16 bits."""
+
+    @property
+    def name(self) -> str:
+        return self.names[0]
+
+    def row_bytes(self, has_rope: bool = True) -> int:
+        return self.latent_bytes + 2 * ROPE * has_rope
+
+
+SIXTEEN_BIT = CacheFormat(("auto", "bfloat16", "float16"), (), 2, 2 * LATENT)
+# Per-tensor fp8 ruins these models' small latents, so each e4m3 name means per-group scales.
+FP8 = CacheFormat(("fp8_ds_mla",), ("fp8", "fp8_e4m3"), 1, LATENT + 4 * (LATENT // SCALE_GROUP))
+ALL = (SIXTEEN_BIT, FP8)
+
+BY_NAME = {name: each for each in ALL for name in each.names}
+FP8_ROPE_START, FP8_ROW_BYTES = FP8.latent_bytes, FP8.row_bytes()
+
+
+def named(name: str) -> CacheFormat:
+    """Raises Refusal for an unknown name, which must never pass for 16 bits."""
+    if name not in BY_NAME:
+        raise Refusal(
+            f"vLLM gave our attention a {name} cache, which it cannot read. "
+            "Pass --kv-cache-dtype fp8, or the model's dtype."
+        )
+    return BY_NAME[name]

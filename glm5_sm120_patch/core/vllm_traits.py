@@ -1,0 +1,119 @@
+"""What differs between vLLM's releases, as named traits.
+
+Call a trait to learn whether the installed code has it. That goes by the source, since nightlies
+and forks carry misleading versions. `releases` says where it was seen, and a test holds it to that.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from glm5_sm120_patch.core import host
+
+INDEXER = "vllm.model_executor.layers.sparse_attn_indexer"
+INDEXER_BUILDER = "vllm.v1.attention.backends.mla.indexer"
+FLASH_INDEXER = "vllm.models.glm5next.nvidia.sparse_indexer"
+FLASH_INDEXER_0_30 = "vllm.model_executor.layers.sparse_attn_indexer_kpool"
+LEGACY_MODEL = "vllm.model_executor.models.deepseek_v2"
+NEW_MODEL = "vllm.models.deepseek_v32"
+_REGISTRY = "vllm.model_executor.models.registry"
+
+
+@dataclass(frozen=True)
+class Trait:
+    releases: str
+    """A version specifier."""
+    is_present: Callable[[], bool]
+
+    def __call__(self) -> bool:
+        return self.is_present()
+
+
+@dataclass(frozen=True)
+class ModelTrait:
+    """A trait of a model's class. A release can have two, and the user may choose either."""
+
+    releases: str
+    """Those whose default class has it."""
+    signs: tuple[str, ...]
+
+    def __call__(self, module: str | None = None) -> bool:
+        return _has(module or (NEW_MODEL if NEW_MODEL_SERVES() else LEGACY_MODEL), *self.signs)
+
+
+def since(first: str) -> str:
+    """The specifier from this release to the newest tested one."""
+    major, minor, _ = host.TESTED_RELEASES[-1].split(".")
+    return f">={first},<{major}.{int(minor) + 1}"
+
+
+def flash_indexer() -> str:
+    return FLASH_INDEXER_0_30 if HAS_FIRST_FLASH_INDEXER() else FLASH_INDEXER
+
+
+def _has(module: str, *signs: str) -> bool:
+    return any(sign in host.source_of(module) for sign in signs)
+
+
+def _sign(releases: str, module: str, sign: str) -> Trait:
+    return Trait(releases, lambda: _has(module, sign))
+
+
+EVERY_RELEASE = since("0.16")
+
+# The model. Releases carried the new class's package for a while before they used it.
+NEW_MODEL_SERVES = _sign(since("0.29"), _REGISTRY, f'"{NEW_MODEL}"')
+FUSES_INDEXER_PROJECTIONS = _sign(since("0.20"), LEGACY_MODEL, "wk_weights_proj")
+FUSES_LEGACY_INDEXER_QUERY = _sign(since("0.25"), LEGACY_MODEL, "fused_indexer_q")
+HAS_CUTEDSL_QUERY_KERNEL = _sign(since("0.28"), f"{NEW_MODEL}.common.kernels", "cutedsl")
+SHARES_TOPK = ModelTrait(since("0.24"), ("is_mtp_layer", "compute_skip_topk_layers"))
+READS_INDEXER_TYPES = ModelTrait(since("0.34"), ("indexer_types", "compute_skip_topk_layers"))
+SENDS_TOPK_BETWEEN_STAGES = ModelTrait(since("0.34"), ("pp_topk_buffers",))
+
+# The attention cache.
+SERVES_SM12X_IN_FP8 = _sign(
+    since("0.24"), "vllm.v1.attention.backends.registry", "FLASHINFER_MLA_SPARSE_SM120"
+)
+MLA_DECLARES_CACHE_FORMAT = _sign(
+    since("0.26"), "vllm.model_executor.layers.attention.mla_attention", "kv_quant_mode"
+)
+ASKS_FOR_ROW_BYTES = _sign(since("0.34"), "vllm.v1.attention.backend", "get_fp8_ds_mla_row_bytes")
+
+# The indexer.
+INDEXER_HAS_DCP = _sign(since("0.25"), INDEXER, "dcp_world_size")
+HAS_DIRECT_DCP_COLLECTIVES = _sign(since("0.28"), "vllm.envs", "VLLM_USE_DIRECT_DCP")
+WARMS_UP_PACKING = _sign(since("0.30"), INDEXER, "_PACK_SEQ")
+ASKS_INDEXER_FOR_INVARIANCE = _sign(
+    since("0.32"), "vllm.v1.worker.gpu.attn_utils", "supports_batch_invariance"
+)
+COUNTS_DECODE_LOGITS = _sign(since("0.34"), INDEXER, "max_decode_tokens")
+HAS_MX_INDEXER_SCALES = _sign(since("0.33"), "vllm.utils.deep_gemm", "mqa_logits_use_mx_scales")
+CACHES_PADDING_KEYS = Trait(
+    ">=0.16,<0.17",
+    lambda: _has(INDEXER, "ops.indexer_k_quant_and_cache") and not _has(INDEXER, "k[:num_tokens]"),
+)
+# It pads a ragged batch's queries but not their head weights. Later builders flatten such a batch,
+# or send it to prefill.
+MISALIGNS_DRAFT_WEIGHTS = Trait(
+    ">=0.16,<0.17",
+    lambda: (
+        _has(INDEXER_BUILDER, "requires_padding")
+        and not _has(INDEXER_BUILDER, "expanded_block_table", "require_uniform")
+    ),
+)
+
+# GLM-5.3-Flash.
+HAS_FLASH = _sign(since("0.30"), _REGISTRY, "Glm5Next")
+HAS_FIRST_FLASH_INDEXER = Trait(
+    ">=0.30,<0.31",
+    lambda: not host.source_of(FLASH_INDEXER) and bool(host.source_of(FLASH_INDEXER_0_30)),
+)
+FLASH_IMPORTS_LOGITS_LATE = Trait(
+    ">=0.30,<0.33", lambda: _has(flash_indexer(), "    from vllm.utils.deep_gemm import fp8_fp4")
+)
+
+# GGUF.
+LACKS_GGUF_LOADER = Trait(
+    since("0.24"), lambda: not host.source_of("vllm.model_executor.model_loader.gguf_loader")
+)

@@ -1,0 +1,48 @@
+"""Makes an engine's whole plan, and writes it into vLLM's config. Doctor makes it here too."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from glm5_sm120_patch.core import cache_formats
+from glm5_sm120_patch.planning import cache_format, dcp, flash, limits, speculation, topk_sharing
+from glm5_sm120_patch.planning.gguf import launch as launches
+from glm5_sm120_patch.planning.gguf import plan as gguf
+from glm5_sm120_patch.shim.plan import Plan, store_plan
+
+# Each has a FEATURE, `is_used(vllm_config)`, and a `check(vllm_config)` for when it is.
+_FEATURES = (dcp, flash, gguf)
+
+
+def make_plan(vllm_config: Any, sm: int) -> Plan:
+    """Raises Refusal if we cannot serve this engine correctly. It changes nothing."""
+    model = vllm_config.model_config
+    limits.check_gpu(sm)
+    limits.check_model(model)
+    limits.check_features(vllm_config)
+    features = [feature for feature in _FEATURES if feature.is_used(vllm_config)]
+    for feature in features:
+        feature.check(vllm_config)
+    if flash not in features:
+        topk_sharing.check(vllm_config)
+    speculation.check(vllm_config)
+    requested, dtype = vllm_config.cache_config.cache_dtype, limits.dtype_name(model)
+    cache = cache_format.choose(requested, dtype, sm, flash.why_no_fp8_cache(model))
+    speculation.check_draft_cache(vllm_config, cache)
+    launch = launches.current.get()
+    return Plan(
+        sm=sm,
+        kv_cache_dtype=cache,
+        features=tuple(feature.FEATURE for feature in features),
+        gguf=launch.header.digest if launch else None,
+        gguf_on_hub=(launch.name, launch.revision) if launch and launch.is_on_hub else None,
+    )
+
+
+def apply(plan: Plan | None, vllm_config: Any) -> None:
+    """Write a plan into the config. None removes one that a reused config still carries."""
+    if plan:
+        vllm_config.cache_config.cache_dtype = cache_formats.named(plan.kv_cache_dtype).name
+        if flash.FEATURE in plan.features:
+            vllm_config.additional_config = flash.DEFAULT_OPTIONS | vllm_config.additional_config
+    store_plan(vllm_config, plan)
