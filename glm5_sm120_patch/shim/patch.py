@@ -42,6 +42,8 @@ class Patch:
     """Whether an engine planned for this architecture depends on the patch."""
     feature: str | None = None
     """If named, only an engine whose plan lists this feature depends on the patch."""
+    upstream_issue: int | None = None
+    """Its number in vLLM's tracker."""
     moved_from: str | None = None
     """The target's name in older releases, which have only the one or the other."""
 

@@ -45,6 +45,12 @@ def logits_error(logits: torch.Tensor, twin: torch.Tensor) -> Error:
     return Error(dissimilarity(logits, twin), int((~((logits - twin).abs() <= tolerance)).sum()))
 
 
+def experts_error(out: torch.Tensor, twin: torch.Tensor) -> Error:
+    """Routes are rounded before they are added, and can cancel, so errors follow the row's size."""
+    tolerance = twin.abs().amax(-1, keepdim=True) * _RELATIVE / 2
+    return Error(dissimilarity(out, twin), int((~((out - twin).abs() <= tolerance)).sum()))
+
+
 def dissimilarity(x: torch.Tensor, y: torch.Tensor) -> float:
     x, y = x.double(), y.double()
     energy = (x * x + y * y).sum()

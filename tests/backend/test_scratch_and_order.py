@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from glm5_sm120_patch.core import vllm_traits
 from glm5_sm120_patch.patches.engine import scratch_memory
 from glm5_sm120_patch.verify.samples import Sampler
 
@@ -86,7 +87,7 @@ def test_the_profile_holds_decode_logits_where_vllm_does_not(
     )
     monkeypatch.setenv("VLLM_SPARSE_INDEXER_MAX_LOGITS_MB", "0")
     counted = held_during_the_profile(config, device)
-    monkeypatch.setattr(scratch_memory, "_INDEXER", "vllm.envs")  # any module that counts none
+    monkeypatch.setattr(vllm_traits, "COUNTS_DECODE_LOGITS", lambda: False)
     assert held_during_the_profile(config, device) - counted == 4 * width * 4
 
 

@@ -42,7 +42,9 @@ def test_an_unknown_architecture_lists_the_known_ones(capsys, architectures):
 
 
 def test_what_a_server_launches_compiles_and_fits_on_sm120():
-    for result in compile_only.compile_cases([120], cases.COMMON):
+    # One GGUF type stands for all here. The slow test below compiles the others.
+    names = [name for name in cases.COMMON if "GGUF" not in name or " Q4_K," in name]
+    for result in compile_only.compile_cases([120], names):
         assert result["ok"], result
         assert 0 < result["shared_bytes"] <= SM120_SHARED_BYTES
 

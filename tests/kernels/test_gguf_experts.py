@@ -23,7 +23,7 @@ def run(x, layer, *routes):
 def assert_right(x, layer, *routes):
     with memcheck():
         out = run(x, layer, *routes)
-    error = accuracy.logits_error(out, reference.gguf_experts(x, *layer, *routes))
+    error = accuracy.experts_error(out, reference.gguf_experts(x, *layer, *routes))
     assert out.dtype == x.dtype
     assert error.is_acceptable, error
     return out

@@ -53,7 +53,9 @@ def test_any_bytes_decode_so_too_in_rows_that_fill_no_band(device, type_name):
     assert (decoded[~is_normal].abs() < torch.finfo(torch.bfloat16).tiny).all()
 
 
-@pytest.mark.parametrize("tokens", [2, tiling.MOST_UNSORTED_ROUTES // 2 + 1])
+@pytest.mark.parametrize(
+    "tokens", [2, pytest.param(tiling.MOST_UNSORTED_ROUTES // 2 + 1, marks=pytest.mark.slow)]
+)
 def test_experts_of_trained_weights_agree_with_float64(sampler, type_name, tokens):
     pool = quantiser.trained_blocks(type_name).reshape(2 * quantiser.ROWS, -1)
     stacks = [

@@ -11,6 +11,7 @@ from glm5_sm120_patch.core import host
 from glm5_sm120_patch.core.errors import Refusal
 from glm5_sm120_patch.planning import ranks
 from glm5_sm120_patch.planning.gguf import checks, plan
+from glm5_sm120_patch.shim.plan import Plan
 
 Kind = gguf.GGMLQuantizationType
 ONES = numpy.ones(256, numpy.float32), Kind.F32
@@ -161,7 +162,7 @@ def test_expert_parallelism_needs_no_split_of_an_experts_blocks(start, write):
 def test_a_vllm_with_a_gguf_loader_of_its_own_is_refused(engine, monkeypatch):
     monkeypatch.setattr(host, "source_of", lambda module: "code" * module.endswith("gguf_loader"))
     with pytest.raises(Refusal, match=r"Upgrade to vLLM 0\.24"):
-        plan.add_to({}, engine("model.gguf"))
+        plan.check(engine("model.gguf"))
 
 
 def test_the_plan_tells_two_quantisations_apart(start, write):
@@ -173,12 +174,12 @@ def test_the_plan_tells_two_quantisations_apart(start, write):
 def test_a_worker_refuses_another_quantisation(engine, write):
     (path,) = write()
     with pytest.raises(Refusal, match="another quantisation than the engine was planned for"):
-        plan.header_for_worker({"gguf": "another digest"}, engine(path))
+        plan.header_for_worker(Plan(120, "bfloat16", gguf="another digest"), engine(path))
 
 
 def test_nodes_that_planned_for_different_files_disagree():
-    ours = {"version": "1", "kv_cache_dtype": "bfloat16", "gguf": "one"}
-    theirs = ranks._describe(ours | {"gguf": "another"}).encode()
+    ours = Plan(120, "bfloat16", gguf="one")
+    theirs = ranks._describe(Plan(120, "bfloat16", gguf="another")).encode()
     reader = SimpleNamespace(set=lambda *_: None, check=lambda keys: True, get=lambda key: theirs)
     with pytest.raises(Refusal, match=r"quantisation one.*quantisation another"):
         ranks.agree(ours, reader, rank=0, ranks=2)

@@ -11,10 +11,11 @@ import triton.language as tl
 from glm5_sm120_patch.kernels.common.rounding import narrow
 from glm5_sm120_patch.kernels.ggml.decode import decode, read
 from glm5_sm120_patch.kernels.ggml.instructions import after_earlier_kernels, dot, load
+from glm5_sm120_patch.kernels.ggml.tiling import IS_BEFORE_TRITON_3_8
 
 # The length of such a run, which Triton calls kWidth. With another number the results are the same,
 # but the weights take several trips through shared memory.
-_RUN = tl.constexpr(4 if triton.__version__.startswith(("3.6.", "3.7.")) else 2)
+_RUN = tl.constexpr(4 if IS_BEFORE_TRITON_3_8 else 2)
 
 
 @triton.jit

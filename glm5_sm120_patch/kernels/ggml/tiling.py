@@ -10,6 +10,7 @@ import triton
 from glm5_sm120_patch.kernels.common.card import INTERPRETED
 from glm5_sm120_patch.kernels.ggml.weight import STEP
 
+IS_BEFORE_TRITON_3_8 = triton.__version__.startswith(("3.6.", "3.7."))
 MOST_SLICED_TOKENS = 64
 """A linear layer with more decodes its weights once, into scratch, and calls `torch.mm`."""
 MOST_UNSORTED_ROUTES = 128
@@ -55,7 +56,9 @@ def linear_slices(tokens: int, rows: int, columns: int) -> Slices:
 
 
 def gate_up_slices(rows: int, columns: int) -> Slices:
-    return Slices(8, _rows(8, rows), _warps(columns, 8), registers=80)
+    # Eight rows are slightly faster, but Triton 3.8 cannot keep so few in registers.
+    tile_rows, registers = (8, 80) if IS_BEFORE_TRITON_3_8 else (16, 128)
+    return Slices(8, _rows(tile_rows, rows), _warps(columns, 8), registers)
 
 
 def down_slices(rows: int) -> Slices:

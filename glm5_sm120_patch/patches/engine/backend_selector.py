@@ -68,5 +68,6 @@ PATCH = Patch(
     releases=vllm_traits.EVERY_RELEASE,
     reason="Gives sparse MLA layers our backend, once every other patch is known to be in place.",
     remove_when="vLLM ships a sparse MLA backend for these GPUs with both cache formats.",
+    upstream_issue=45317,
     probe=_probe,
 )

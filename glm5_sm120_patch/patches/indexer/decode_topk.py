@@ -83,6 +83,7 @@ PATCH = Patch(
     releases=">=0.17,<0.35",
     reason="Uses vLLM's per-row top-k in decode: its faster ones can lose keys or fail to launch.",
     remove_when="We drop vLLM 0.34.",
+    upstream_issue=51782,
     probe=_probe,
     is_needed=lambda: bool(_replacements()),
 )

@@ -136,5 +136,6 @@ PATCH = Patch(
     releases=vllm_traits.EVERY_RELEASE,
     reason="Scores cached tokens with our kernels, where vLLM insists on DeepGEMM.",
     remove_when="vLLM has indexer logits for these GPUs that need no CUDA compiler.",
+    upstream_issue=35021,
     probe=_probe,
 )

@@ -27,5 +27,6 @@ PATCH = Patch(
     releases=vllm_traits.EVERY_RELEASE,
     reason="Keeps the indexer's builder from asking DeepGEMM for a schedule, with CUDA graphs on.",
     remove_when="indexer_logits goes.",
+    upstream_issue=48514,
     probe=_probe,
 )

@@ -48,7 +48,8 @@ class GgufCase(NamedTuple):
     def error_on(self, device: torch.device | str) -> accuracy.Error:
         arguments = self.arguments(device)
         twin = getattr(reference, self.kernel)(*arguments)
-        return accuracy.logits_error(self.call(*arguments), twin)
+        measure = accuracy.experts_error if self.experts else accuracy.logits_error
+        return measure(self.call(*arguments), twin)
 
 
 def all_cases() -> Iterator[tuple[str, bool, GgufCase]]:

@@ -123,6 +123,10 @@ def _spans(releases):
 
 
 def _patches():
+    def upstream(number):
+        link = f"https://github.com/vllm-project/vllm/issues/{number}"
+        return f" See [vLLM #{number}]({link})." if number else ""
+
     def engines(patch):
         chosen = [f"SM{sm}" for sm in TARGET_SMS if patch.is_for_gpu(sm)]
         gpus = [] if len(chosen) == len(TARGET_SMS) else chosen
@@ -133,7 +137,7 @@ def _patches():
             f"`{patch.name}`",
             _spans(set(filter(patch.is_pinned_to, TESTED_RELEASES))),
             engines(patch),
-            patch.reason,
+            patch.reason + upstream(patch.upstream_issue),
             f"`{patch.target.removeprefix('vllm.')}`",
             patch.remove_when,
         ]

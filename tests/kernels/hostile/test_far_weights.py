@@ -29,7 +29,7 @@ def test_the_last_of_many_experts(sampler, type_name, tokens):
     )
     with checked_addresses():
         out = kernels.gguf_experts(x, far, far, far, weights, ids + count - 1)
-    error = accuracy.logits_error(out, reference.gguf_experts(x, last, last, last, weights, ids))
+    error = accuracy.experts_error(out, reference.gguf_experts(x, last, last, last, weights, ids))
     assert error.is_acceptable, error
 
 
