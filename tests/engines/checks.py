@@ -1,9 +1,13 @@
 """What every engine of the matrix must show."""
 
+import json
+import re
 from dataclasses import replace
 
 from harness.agreement import ROUNDING_LIMIT, SHARE_OF_DENSE_LIMIT, Judge
+from harness.engine.faults import CACHES
 from harness.engine.outcome import SERVING_KERNELS
+from harness.models import dense_drafts
 from harness.releases import SPECULATION, WARM_UP_BY_NAME, minor
 
 from glm5_sm120_patch import patches
@@ -76,3 +80,26 @@ def four_bit_rounding(engine):
     assert {worker.cache_dtype for worker in engine.outcome.workers} == {"nvfp4_ds_mla"}
     assert rounded < 0.8 * plain, (rounded, plain)
     return {"from_rounded": round(rounded, 4), "from_plain": round(plain, 4)}
+
+
+def caches_beside_a_dense_draft(engine, drafts_backend):
+    """Require a quantised cache in each layer of the target, and 16 bits in the draft's."""
+    arguments, target = engine.scenario.engine_args, engine.scenario.model
+    cache = arguments.get("kv_cache_dtype", "fp8_ds_mla")
+    assert engine.worker.cache_dtype == cache
+    assert engine.worker.status["plan"]["draft_kv_cache_dtype"] == "bfloat16"
+    caches = list(json.loads(re.search(f"{CACHES}(.*)", engine.outcome.log)[1]).values())
+    draft = dense_drafts.config(arguments["speculative_config"]["method"], target)
+    assert caches == [
+        *[["CUSTOM", cache, "torch.uint8"]] * len(target.layers),
+        *[[drafts_backend, "auto", "torch.bfloat16"]] * draft["num_hidden_layers"],
+    ]
+
+
+def dense_draft_proposals(engine):
+    """A draft that read NaN from its cache would propose one token throughout."""
+    count = engine.scenario.engine_args["speculative_config"]["num_speculative_tokens"]
+    for completion in engine.batch("scored"):
+        proposals = [tokens for _, tokens in completion.drafts]
+        assert {len(tokens) for tokens in proposals} == {count}
+        assert len({tokens[0] for tokens in proposals}) > 1

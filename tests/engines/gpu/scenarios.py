@@ -18,6 +18,8 @@ FOUR_BIT = {"kv_cache_dtype": "nvfp4_ds_mla"}
 # Without this stock prefills short prompts densely, from keys that never went through the cache.
 LIKE_FOR_LIKE = {"attention_config": {"sparse_mla_force_mqa": True}}
 GRAPHS_WITHOUT_COMPILER = {"compilation_config": {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"}}
+# For drafts and vision towers. FlashAttention 2, like Marlin below, has no binary for Hopper.
+DENSE_ATTENTION = "TRITON_ATTN" if gpu.pose() else "FLASH_ATTN"
 
 GLM5 = ModelSpec(layers="FFF", top_k=2048, hidden=1024, vocabulary=4096, experts=8)
 # Its latents peak near 0.02, as the real model's do.
@@ -66,6 +68,19 @@ def _quantised(form, gemms, base=OURS, **changes):
     )
 
 
+def _dense_draft(method, **arguments):
+    draft = {"method": method, "num_speculative_tokens": 3}
+    if gpu.pose():
+        draft["attention_backend"] = DENSE_ATTENTION
+    return replace(
+        OURS,
+        model=replace(GLM5, layers="FSFS"),
+        batches=SCORED,
+        engine_args={"speculative_config": draft, **arguments},
+        faults=(*OURS.faults, "print_caches"),
+    )
+
+
 # Hopper runs Marlin from PTX, and 0.35's is too new for a CUDA 13.0 driver.
 _LEGACY_MARLIN = {"gemms": "marlin", "release": LEGACY_MODEL_CODE}
 _GLM52 = {"model": GLM52, "batches": SCORED | DRAFTED}
@@ -91,6 +106,9 @@ SCENARIOS = {
     "four-bit-glm52": replace(OURS, **_GLM52, engine_args=FOUR_BIT | mtp(2)),
     "sm80-four-bit": replace(OURS, sm=80, engine_args=FOUR_BIT),
     "sm80-four-bit-glm52": replace(OURS, **_GLM52, sm=80, engine_args=FOUR_BIT | mtp(2)),
+    "eagle3": _dense_draft("eagle3"),
+    "dflash": _dense_draft("dflash"),
+    "dflash-four-bit": _dense_draft("dflash", **FOUR_BIT),
     "deepseek": replace(OURS, model=DEEPSEEK, batches=SCORED, engine_args={}),
     "int4": _quantised("int4", "triton"),
     "nvfp4": _quantised("nvfp4", "emulation"),

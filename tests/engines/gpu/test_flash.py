@@ -5,11 +5,12 @@ Two stages share one card if there is no other.
 
 import functools
 import time
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
-from engines.gpu.scenarios import BF16, FLASH, OURS, PROMPTS
+from engines.gpu.scenarios import BF16, DENSE_ATTENTION, FLASH, OURS, PROMPTS
 from harness import gpu, images, ranks_on_gpus
 from harness.agreement import (
     ROUNDING_LIMIT,
@@ -41,7 +42,9 @@ def _published(form, gemms, **arguments):
     )
 
 
-_SEEING = _published("flash-int4", "triton", language_model_only=False)
+_SEEING = _published(
+    "flash-int4", "triton", language_model_only=False, mm_encoder_attn_backend=DENSE_ATTENTION
+)
 SCENARIOS = {
     "flash-int4": _published("flash-int4", "triton"),
     "flash-fp8": _published("flash-fp8", "triton"),
@@ -63,13 +66,12 @@ def on_engines(*names):
 
 
 @pytest.fixture(scope="module")
-def play(tmp_path_factory, output_folder):
-    gpu.require()
+def play(request, tmp_path_factory, output_folder):
+    """Returns an engine's results by its name. Those of the selected tests run side by side."""
 
-    @functools.cache
-    def run(name):
+    def run(name, folder):
         scenario = SCENARIOS[name]
-        written = checkpoint.write(scenario.model, tmp_path_factory.mktemp("model"))
+        written = checkpoint.write(scenario.model, folder)
         result = SimpleNamespace(checkpoint=written)
         with ranks_on_gpus.started(scenario, written, output_folder / name) as server:
             connection = server.connection()
@@ -79,12 +81,25 @@ def play(tmp_path_factory, output_folder):
                 result.completions = connection.complete(PROMPTS, 16, True)
             time.sleep(1)  # a rank may write its last report after the answer has left
             result.workers = server.workers()
+        return result
+
+    @functools.cache
+    def start(name):
+        return threads.submit(run, name, tmp_path_factory.mktemp("model"))
+
+    @functools.cache
+    def judged(name):
+        result = start(name).result()
         result.judge, result.dense_judge = (
-            Judge(written, scenario.device, sparse) for sparse in (True, False)
+            Judge(result.checkpoint, OURS.device, sparse) for sparse in (True, False)
         )
         return result
 
-    return run
+    with ThreadPoolExecutor(gpu.engines_at_once()) as threads:
+        for item in request.session.items:
+            if item.module is request.module:
+                start(item.callspec.params["engine"])
+        yield judged
 
 
 @pytest.fixture

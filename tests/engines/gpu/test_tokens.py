@@ -5,6 +5,7 @@ from engines import checks
 from engines.gpu.scenarios import (
     BASELINES,
     BLOCK,
+    DENSE_ATTENTION,
     PATCHED,
     ROUNDING_ACTIVATIONS,
     SHARED_PREFIX,
@@ -112,3 +113,9 @@ def test_drafts_are_as_good_as_stock_hoppers(engine, stock, measured):
     # hundred steps. Each margin is about three standard errors.
     assert ours.matches > theirs.matches - 0.08
     assert ours.accepted > theirs.accepted - 0.15 > 0
+
+
+@on_engines("eagle3", "dflash", "dflash-four-bit")
+def test_a_dense_draft_proposes_from_a_16_bit_cache_of_its_own(engine):
+    checks.caches_beside_a_dense_draft(engine, DENSE_ATTENTION)
+    checks.dense_draft_proposals(engine)

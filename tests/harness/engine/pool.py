@@ -1,7 +1,8 @@
 """Named scenarios, each run at most once however many tests look at it."""
 
+import tempfile
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from pathlib import Path
 
@@ -9,7 +10,7 @@ from harness.agreement import Judge
 from harness.engine import runner
 from harness.engine.outcome import Outcome
 from harness.engine.scenario import Scenario
-from harness.models import checkpoint
+from harness.models import checkpoint, dense_drafts
 
 
 @lru_cache(maxsize=8)  # each holds a model, and a test run has hundreds
@@ -67,7 +68,13 @@ class Pool:
 
     def completed(self, scenario, model):
         """The scenario, with whatever it can only be told once its model is written."""
-        return scenario
+        settings = scenario.engine_args.get("speculative_config", {})
+        if settings.get("method") not in dense_drafts.METHODS:
+            return scenario
+        folder = tempfile.mkdtemp(dir=model.root)  # scenarios that share a model run side by side
+        dense_drafts.write(settings["method"], model.spec, Path(folder))
+        drafting = {"speculative_config": settings | {"model": folder}}
+        return replace(scenario, engine_args=scenario.engine_args | drafting)
 
     def _start_writing(self, spec):
         if spec not in self._checkpoints:

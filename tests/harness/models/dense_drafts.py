@@ -2,6 +2,7 @@
 
 import json
 
+METHODS = ("eagle3", "dflash")
 HEADS, KEY_HEADS, HEAD_DIM = 4, 2, 128
 
 
