@@ -138,3 +138,10 @@ def test_the_linear_layers_states_shorten_the_context(doctor, config, full_size)
     # A longer convolution adds little to the weights, and doubles each of the 34 states.
     one_state = 64 // 2 * 128 * 128 * 4
     assert longest() - longest(linear_conv_kernel_dim=4 + 85) > 3 * 34 * one_state
+
+
+def test_a_line_has_no_more_sequences_than_its_cache_has_blocks(doctor, config, full_size):
+    """vLLM's default on these cards is 1,024, and it would refuse to start."""
+    tight, roomy = (doctor(config(full_size), *PRO_6000, "-tp", tp) for tp in "24")
+    assert 1 < int(re.search(r"--max-num-seqs (\d+)", tight["serve"])[1]) < 64
+    assert "--max-num-seqs" not in roomy["serve"]

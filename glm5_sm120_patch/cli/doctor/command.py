@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-from dataclasses import asdict
 from typing import cast
 
 from glm5_sm120_patch.checkpoint.gguf import locate
@@ -56,8 +55,8 @@ def run(options: argparse.Namespace) -> Report:
         "gpus": [card._asdict() for card in cards],
         "stock": stock._asdict() if stock else None,
         "model": describe_model(model) if model else None,
-        "fit": asdict(plan.fit) if plan.fit else None,
-        "layouts": [asdict(fit) | {"serve": line if ok else None} for fit, line in plan.layouts],
+        "fit": plan.fit.as_data() if plan.fit else None,
+        "layouts": [fit.as_data() | {"serve": line if ok else None} for fit, line in plan.layouts],
         "findings": [finding.as_data() for finding in findings],
         "serve": plan.serve if ok else None,
     }

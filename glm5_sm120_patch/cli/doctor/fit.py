@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 
 from glm5_sm120_patch.checkpoint import layout
 from glm5_sm120_patch.cli.doctor import linear_state
@@ -40,12 +40,17 @@ class Fit:
     memory_gib: float | None
     bytes_per_token: dict[str, int]
     longest_context: dict[str, int] | None
+    state_blocks: dict[str, int]
+    """The blocks of each format's cache, if linear attention keeps its states there."""
     calculated: bool = True
 
     @property
     def tokens(self) -> int:
         """The longest context in any of the cache formats."""
         return max((self.longest_context or {}).values(), default=0)
+
+    def as_data(self) -> dict[str, object]:
+        return {key: value for key, value in asdict(self).items() if key != "state_blocks"}
 
 
 def valid_sizes(model: Model) -> list[int]:
@@ -88,6 +93,7 @@ def calculate(
 
     heaviest, costs = 0.0, dict.fromkeys(formats, 0)
     longest = dict.fromkeys(formats, config.max_position_embeddings)
+    blocks: dict[str, int] = {}
     for number, layers in enumerate(stages):
         held = max(weights.per_card(layers, tp) - launch.offload_gib * GIB, 0)
         held += weights.per_card(_beside_the_layers(number, launch), tp)
@@ -99,9 +105,13 @@ def calculate(
             costs[name] = max(costs[name], cost)
             tokens = max(int((free - states.tokens * cached) / cost), 0)
             longest[name] = min(longest[name], tokens // page * page)
+            if states.block and memory_gib:
+                count = int(free / cost) // states.block
+                blocks[name] = min(blocks.get(name, count), count)
     return Fit(
         *(tp, launch.pp, dcp, launch.share, launch.offload_gib),
         *(weights.source, heaviest / GIB, memory_gib, costs, longest if memory_gib else None),
+        blocks,
     )
 
 

@@ -25,6 +25,8 @@ class States(NamedTuple):
     """The part of the pool that one request's states take, counted in tokens."""
     least_bytes: list[int]
     """What a token's share of a block costs on each stage, however few its sparse layers."""
+    block: int | None = None
+    """The tokens in a block, if there are states."""
 
 
 def of(config: SimpleNamespace, launch: Launch, stages: list[list[int]], row: int) -> States:
@@ -48,7 +50,7 @@ def of(config: SimpleNamespace, launch: Launch, stages: list[list[int]], row: in
         room = sum(sparse) * block * (row + cache_formats.INDEXER_ROW_BYTES // config.index_kpool)
         fewest = math.ceil(sum(linear) / (room // state))
     blocks = groups * (_STATES_PER_REQUEST + launch.draft_tokens) + _OTHER_BLOCKS
-    return States(blocks * block, [math.ceil(count / fewest) * row for count in linear])
+    return States(blocks * block, [math.ceil(count / fewest) * row for count in linear], block)
 
 
 def _state_bytes(config: SimpleNamespace, launch: Launch) -> int:

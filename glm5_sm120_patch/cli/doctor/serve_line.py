@@ -12,6 +12,7 @@ from glm5_sm120_patch.cli.doctor.model import Model
 
 EXPERT_PARALLEL, CONFIG = "--enable-expert-parallel", "--hf-config-path"
 ORIGINAL = "ORIGINAL"  # stands for the model that a GGUF file was made from
+_LOW_SEQUENCES, _HIGH_SEQUENCES = 256, 1024  # vLLM's defaults for --max-num-seqs, by card
 
 
 def compose(
@@ -38,6 +39,9 @@ def compose(
         words += ["--speculative-config", json.dumps(launch.speculation)]
     if longest.get(chosen, whole) < whole:
         words += ["--max-model-len", str(longest[chosen])]
+    # With CUDA graphs, vLLM does not start unless each sequence could have a block for its state.
+    if fit and (blocks := fit.state_blocks.get(chosen, _HIGH_SEQUENCES)) < _HIGH_SEQUENCES:
+        words += ["--max-num-seqs", str(min(blocks, _LOW_SEQUENCES))]
     return " ".join(map(_quoted, [*words, *parsers]))
 
 

@@ -142,10 +142,12 @@ class _Observer:
         from vllm.platforms import current_platform
 
         package, seconds = sys.modules.get(PACKAGE), self.seconds_in_launches
+        cache = getattr(worker.model_runner, "kv_cache_config", None)
         return Worker(
             vllm=vllm.__version__,
             capability=list(current_platform.get_device_capability()),
             cache_dtype=worker.vllm_config.cache_config.cache_dtype,
+            cache_blocks=cache and cache.num_blocks,
             backends=_backends(worker),
             package_file=package and package.__file__,
             status=package and package.status(),

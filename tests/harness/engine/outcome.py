@@ -29,6 +29,7 @@ class Worker:
     vllm: str
     capability: list[int]
     cache_dtype: str
+    cache_blocks: int | None  # None until the cache exists
     backends: dict[str, str]  # the attention backends in use, with their CUDA-graph support
     package_file: str | None  # None if the package was never imported
     status: dict | None
