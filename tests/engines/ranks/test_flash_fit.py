@@ -41,7 +41,9 @@ def test_the_cache_holds_what_was_promised(tmp_path, capsys, monkeypatch, stages
     arguments |= {"kv_cache_dtype": "bfloat16", "max_num_batched_tokens": 512}
     arguments |= {"kv_cache_memory_bytes": cache_bytes, "max_model_len": promised}
     batches = {"short": Batch(random_prompts(MODEL, 5), new_tokens=2)}
-    outcome = runner.run(Scenario(MODEL, batches, engine_args=arguments), model, tmp_path / "engine")
+    outcome = runner.run(
+        Scenario(MODEL, batches, engine_args=arguments), model, tmp_path / "engine"
+    )
     assert len(outcome.succeeded().workers) == stages
     # With CUDA graphs, which a CPU lacks, vLLM refuses more sequences than blocks.
     sequences = int(re.search(r"--max-num-seqs (\d+)", report["serve"])[1])
