@@ -59,7 +59,11 @@ def run_ptx(code, words, scales):
     operations = {
         "shr.u32": operator.rshift,
         "and.b32": operator.and_,
-        "mul.lo.u32": lambda a, b: a * b & 0xFFFFFFFF,
+        "shl.b32": lambda a, b: a << b & 0xFFFFFFFF,
+        "lop3.b32": lambda a, b, c, table: sum(
+            (table >> (4 * (a >> n & 1) + 2 * (b >> n & 1) + (c >> n & 1)) & 1) << n
+            for n in range(32)
+        ),
         "mov.b32": lambda a: a,
         "fma.rn.bf16x2": lambda a, b, c: halves(a).double() * halves(b) + halves(c),
     }

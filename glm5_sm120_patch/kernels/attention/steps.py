@@ -103,15 +103,16 @@ def load_rows(rows, live, BITS: tl.constexpr, FLIP: tl.constexpr):
     """Load the latents' chunks, and with fp8 their scales."""
     chunks, scales = (), ()
     for chunk in tl.static_range(_PARTS * BITS // 16):
-        if BITS == 4:
-            chunks += nvfp4_rows.load_quarters(rows, live, chunk)
-        else:
+        if BITS != 4:
             chunks += (_gather(rows + chunk * _CHUNK, live, FLIP),)
         if BITS == 8:
             scale = (rows + _FP8_SCALES).to(tl.pointer_type(tl.float32)) + chunk
             scales += (tl.load(scale, mask=live, other=0.0)[None, :] * _HALF_GAIN,)
         else:
             scales += (1.0,)
+    if BITS == 4:
+        halves, packed = nvfp4_rows.load(rows, live)
+        chunks = nvfp4_rows.decode(halves, packed)
     return chunks, scales
 
 
