@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from glm5_sm120_patch.checkpoint import completeness, global_scales, layout
+from glm5_sm120_patch.checkpoint import completeness, global_scales, layout, shards
 from glm5_sm120_patch.core.errors import Refusal, some_of
 
 Weights = Iterable[tuple[str, torch.Tensor]]
@@ -38,8 +38,9 @@ class LoadCheck:
         for name, tensor in self._with_tied_head(weights):
             if tensor.dtype == torch.float8_e4m3fn and name.endswith(".weight"):
                 self._in_fp8.append(name)
-            if (mlp := global_scales.mlp_of(name)) and tensor.numel() == 1:
-                self._compare_global_scale(mlp, float(tensor))
+            owner = global_scales.sharing_in(*shards.module_and_leaf(name))
+            if owner and tensor.numel() == 1:
+                self._compare_global_scale(owner, float(tensor))
             yield name, tensor
 
     def conclude(self, loaded: set[str], own_experts: Collection[int] | None) -> None:
@@ -62,13 +63,13 @@ class LoadCheck:
         if missing:
             raise Refusal(_explain(missing, self.is_draft))
 
-    def _compare_global_scale(self, mlp: str, scale: float) -> None:
-        """Refuse the second of an MLP's two global scales, if it is not the first."""
-        is_drafts = (layout.layer_of(f"{mlp}.") or 0) >= self._config.num_hidden_layers
-        if (is_drafts and not self.is_draft) or (self._experts_keep_both and ".experts." in mlp):
+    def _compare_global_scale(self, owner: str, scale: float) -> None:
+        """Refuse a global scale that is not the first of its fused matrix."""
+        is_drafts = (layout.layer_of(f"{owner}.") or 0) >= self._config.num_hidden_layers
+        if (is_drafts and not self.is_draft) or (self._experts_keep_both and ".experts." in owner):
             return
-        if global_scales.differ(self._global_scales.setdefault(mlp, scale), scale):
-            raise Refusal(global_scales.explain(mlp, self.is_draft))
+        if global_scales.differ(self._global_scales.setdefault(owner, scale), scale):
+            raise Refusal(global_scales.explain(owner, self.is_draft))
 
     def _with_tied_head(self, weights: Weights) -> Iterator[tuple[str, torch.Tensor]]:
         """Pass the tensors on, refusing a repeated name, and offer a tied embedding as the head.

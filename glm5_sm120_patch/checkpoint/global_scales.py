@@ -1,31 +1,34 @@
-"""NVFP4's global scales, which a gate and its up projection must share.
+"""NVFP4's global scales, which matrices must share if vLLM fuses them.
 
-vLLM fuses the two matrices and applies one of their scales to both, with only a warning.
+It applies one of their scales to all, with only a warning.
 """
 
 from __future__ import annotations
 
 import math
 
-from glm5_sm120_patch.checkpoint import shards
-
 NAMES = ("weight_scale_2", "weight_global_scale")
+# An MLP, a sparse attention layer and a linear one each have one fused matrix.
+_FUSED = {
+    *("gate_proj", "up_proj"),
+    *("q_a_proj", "kv_a_proj_with_mqa"),
+    *("q_proj", "k_proj", "v_proj", "b_proj", "f_a_proj", "g_a_proj"),
+}
 
 
-def mlp_of(tensor: str) -> str | None:
-    """Name the MLP or expert whose gate or up projection has this tensor as its global scale."""
-    module, leaf = shards.module_and_leaf(tensor)
-    mlp, _, projection = module.rpartition(".")
-    return mlp if leaf in NAMES and projection in ("gate_proj", "up_proj") else None
+def sharing_in(module: str, leaf: str) -> str | None:
+    """Name the MLP or attention layer, if this tensor is a global scale of its fused matrix."""
+    owner, _, projection = module.rpartition(".")
+    return owner if leaf in NAMES and projection in _FUSED else None
 
 
-def differ(gate: float, up: float) -> bool:
-    return not math.isclose(gate, up, rel_tol=1e-5)
+def differ(first: float, other: float) -> bool:
+    return not math.isclose(first, other, rel_tol=1e-5)
 
 
-def explain(mlps: str, is_draft: bool) -> str:
+def explain(owners: str, is_draft: bool) -> str:
     return (
-        "gate_proj and up_proj have unequal NVFP4 global scales, and vLLM applies one to both, "
-        f"which damages the output without an error: {mlps}. "
+        "Projections that vLLM fuses, such as gate_proj and up_proj, have unequal NVFP4 global "
+        f"scales. It applies one to all, which damages the output without an error: {owners}. "
         + ("Serve without MTP." if is_draft else "Use a checkpoint that shares them.")
     )

@@ -68,27 +68,41 @@ def test_both_refuse(vllm, written, tmp_path, case):
     assert re.search(cause, " ".join(problems))
 
 
-def with_another_global_scale(source, folder, mlp):
+def with_another_global_scale(source, folder, projection):
     shutil.copytree(source, folder)
-    damage.tensors(add={f"model.layers.{mlp}.up_proj.weight_scale_2": torch.tensor(0.5)})(folder)
+    damage.tensors(add={f"model.layers.{projection}.weight_scale_2": torch.tensor(0.5)})(folder)
     return str(folder)
 
 
-@pytest.mark.parametrize("mlp", ["0.mlp", "1.mlp.experts.1", "1.mlp.shared_experts"])
-def test_both_refuse_unequal_global_scales(vllm, written, tmp_path, mlp):
-    model = with_another_global_scale(written("nvfp4"), tmp_path / "model", mlp)
+def test_both_take_fused_matrices_that_share_a_global_scale(vllm, written):
+    model = str(written("nvfp4-attention"))
+    assert vllm.run_doctor(model=model, flags=CARD)["ok"]
+    seen = vllm.load_checkpoint(model=model, engine_args={"kernel_config": {}}, repacks=False)
+    assert seen["error"] is None
+
+
+@pytest.mark.parametrize(
+    ("owner", "projection"),
+    [
+        *((mlp, "up_proj") for mlp in ("0.mlp", "1.mlp.experts.1", "1.mlp.shared_experts")),
+        ("1.self_attn", "kv_a_proj_with_mqa"),
+    ],
+)
+def test_both_refuse_unequal_global_scales(vllm, written, tmp_path, owner, projection):
+    source = written("nvfp4-attention")
+    model = with_another_global_scale(source, tmp_path / "model", f"{owner}.{projection}")
     (finding,) = (
         f for f in vllm.run_doctor(model=model, flags=CARD)["findings"] if f["level"] == "problem"
     )
     seen = vllm.load_checkpoint(model=model, engine_args={"kernel_config": {}}, repacks=False)
-    assert f"model.layers.{mlp}. Use a checkpoint that shares them." in finding["message"]
+    assert f"model.layers.{owner}. Use a checkpoint that shares them." in finding["message"]
     assert finding["message"] in seen["error"]
 
 
 def test_the_drafts_global_scales_matter_only_when_it_drafts(vllm, tmp_path):
     source = checkpoint.write(replace(SPEC, quantization="nvfp4", mtp=True), tmp_path).served
     damage.split(source)
-    model = with_another_global_scale(source, tmp_path / "model", "2.mlp.experts.0")
+    model = with_another_global_scale(source, tmp_path / "model", "2.mlp.experts.0.up_proj")
     plain = {"kernel_config": {}}
     assert vllm.load_checkpoint(model=model, engine_args=plain, repacks=False)["error"] is None
     seen = vllm.load_checkpoint(model=model, engine_args=plain | mtp(1), repacks=False, loads=2)

@@ -1,4 +1,4 @@
-"""Reads and compares the NVFP4 global scales of each gate and its up projection."""
+"""Reads and compares the NVFP4 global scales of the projections that vLLM fuses."""
 
 from __future__ import annotations
 
@@ -23,17 +23,17 @@ _TO_FLOAT32 = {"F32": b"", "BF16": b"\0\0"}
 
 
 def find(model: Model, weights: Tensors) -> Iterator[Finding]:
-    pairs = dict(_pairs(weights))
+    pairs = list(_pairs(weights))
     by_shard = defaultdict(list)
-    for pair in pairs.values():
+    for _, *pair in pairs:
         for tensor in pair:
             by_shard[tensor.shard].append(tensor)
     values: dict[Stored, float] = {}
     with ThreadPoolExecutor(PARALLEL_READS) as pool:
         for part in pool.map(functools.partial(_read, model.files), by_shard.values()):
             values |= part
-    read = {name: (a, b) for name, (a, b) in pairs.items() if a in values and b in values}
-    if unequal := [n for n, (a, b) in read.items() if global_scales.differ(values[a], values[b])]:
+    read = [(name, values[a], values[b]) for name, a, b in pairs if a in values and b in values]
+    if unequal := list(dict.fromkeys(name for name, a, b in read if global_scales.differ(a, b))):
         layers = model.config.num_hidden_layers
         in_target = [name for name in unequal if (layout.layer_of(name) or 0) < layers]
         yield Finding(
@@ -50,13 +50,14 @@ def find(model: Model, weights: Tensors) -> Iterator[Finding]:
         )
 
 
-def _pairs(weights: Tensors) -> Iterator[tuple[str, tuple[Stored, Stored]]]:
-    for module, gate in weights.items():
-        owner, _, part = module.rpartition(".")
-        if part == "gate_proj":
-            up = weights.get(f"{owner}.up_proj", {})
-            shared = (name for name in global_scales.NAMES if name in gate and name in up)
-            yield from ((owner, (gate[name], up[name])) for name in shared)
+def _pairs(weights: Tensors) -> Iterator[tuple[str, Stored, Stored]]:
+    """Pair the first global scale of each fused matrix with each later one."""
+    firsts: dict[tuple[str, str], Stored] = {}
+    for module, tensors in weights.items():
+        for leaf, tensor in tensors.items():
+            owner = global_scales.sharing_in(module, leaf)
+            if owner and (first := firsts.setdefault((owner, leaf), tensor)) is not tensor:
+                yield owner, first, tensor
 
 
 def _is_scalar(tensor: Stored) -> bool:

@@ -33,7 +33,7 @@ def int4(weight):
 
 
 def nvfp4(weight):
-    # vLLM keeps one global scale for gate and up, so it must follow from the shape alone.
+    # vLLM keeps one global scale for fused matrices, so it must follow from the shape alone.
     # No weight is larger than 8 / sqrt(inputs).
     overall = torch.tensor(8 * weight.shape[1] ** -0.5 / (E2M1_VALUES[-1].item() * E4M3_MAX))
     groups = weight.unflatten(1, (-1, NVFP4_GROUP))
@@ -93,6 +93,11 @@ FORMATS = {
         int4,
     ),
     "nvfp4": Format({**_MODELOPT, "ignore": ["lm_head", "*.gate", "*self_attn*"]}, MLP, nvfp4),
+    "nvfp4-attention": Format(
+        {**_MODELOPT, "ignore": ["lm_head", "*.gate", "*indexer*", "*_b_proj", "*o_proj"]},
+        (*MLP, "q_a_proj", "kv_a_proj_with_mqa"),
+        nvfp4,
+    ),
     "fp8": Format(
         {
             "quant_method": "fp8",
