@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import random
 import socket
 import subprocess
 import sys
@@ -14,7 +15,7 @@ from harness.mock_server import MockServer, plainly
 
 import glm5_sm120_patch
 from glm5_sm120_patch.cli import main
-from glm5_sm120_patch.cli.check.recall import chat
+from glm5_sm120_patch.cli.check.recall import chat, haystack
 
 KEY = "a-made-up-key"
 ALL_HIT = ["hit"] * 5
@@ -126,6 +127,12 @@ def test_the_longest_prompt_nearly_fills_the_context(serve, check, context, toke
     assert (done.status, done.max_model_len) == (0, context)
     longest = server.prompts[-1]
     assert longest["tokens"] + longest["body"]["max_tokens"] > 0.9 * (context or 32_768)
+
+
+def test_a_control_of_unusually_long_words_leaves_the_next_prompt_room(serve, check, monkeypatch):
+    chance = random.Random(1830)  # this control's estimate of the tokens is 4% off
+    monkeypatch.setattr(haystack, "random", SimpleNamespace(Random=lambda: chance))
+    assert check(serve(models=[{"id": "glm", "max_model_len": 4096}]).url).status == 0
 
 
 def test_a_context_too_short_to_be_sparse_is_refused(serve, check):

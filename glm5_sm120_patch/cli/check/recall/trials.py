@@ -90,7 +90,8 @@ def _long_lengths(room: int) -> list[int]:
     while tokens * 1.5 < longest:
         lengths.append(tokens)
         tokens *= 4
-    return [*lengths, longest]
+    # An estimate from the control alone scatters by more than 1%.
+    return [*lengths, longest] if lengths else [int(room * 0.93)]
 
 
 def _is_as_meant(counted: int, meant: int) -> bool:
