@@ -234,8 +234,8 @@ def _all_cases() -> tuple[dict[str, AnyCase], list[str]]:
     # Head counts that share a tile share its compiled kernel.
     tiles = {
         (stored, tile): (heads, bool(is_large))
-        for (stored, heads), pair in reversed(TILES.items())
-        for is_large, tile in enumerate(pair)
+        for (stored, heads), choice in reversed(TILES.items())
+        for is_large, tile in enumerate((choice.small, choice.large))
     }
     for ((stored, _), (heads, is_large)), dtype, width, has_table in itertools.product(
         reversed(tiles.items()), dtypes, (576, 512), (True, False)

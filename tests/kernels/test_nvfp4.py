@@ -148,7 +148,9 @@ def test_a_tie_goes_to_the_even_code(sampler):
 def test_the_largest_latent_that_a_norm_can_give_does_not_saturate(sampler, weight):
     latent = torch.eye(1, 512, device=sampler.device) * 512**0.5 * weight
     cache, scale = written(sampler, latent, latent.new_full((512,), weight))
-    assert formats.unpack_rows(cache, scale)[0, 0, 0] == pytest.approx(float(latent[0, 0]), 1 / 16)
+    assert float(formats.unpack_rows(cache, scale)[0, 0, 0]) == pytest.approx(
+        float(latent[0, 0]), 1 / 16
+    )
 
 
 def test_latents_near_0_02_are_as_accurate_as_unit_ones_and_would_not_be_without_the_scale(device):

@@ -16,7 +16,7 @@ pytestmark = pytest.mark.gpu
 KERNEL_CASES = [
     "attention: bfloat16, fp8 cache, 8 heads, small batch",
     "attention: bfloat16, 16-bit cache, 8 heads, large batch",
-    "attention: bfloat16, 4-bit cache, 16 heads, small batch",
+    "attention: bfloat16, 4-bit cache, 8 heads, small batch",
     "prefill logits: shifted",
     "paged logits: 32 heads, 2 a request",
 ]

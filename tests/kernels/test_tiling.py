@@ -39,11 +39,15 @@ def test_no_decode_batch_leaves_much_of_the_card_idle(card, stored):
 
 
 def test_the_common_cases_reach_every_tile(monkeypatch):
-    card = Card(120, 24, 102_400)
+    card = CARDS["GB10"]
     monkeypatch.setattr(cases.card, "card_for", lambda device: card)
     reached = set()
     for name in (name for name in cases.COMMON if name.startswith("attention")):
         (q, cache, indices, _), _ = cases.ALL[name].make_call(Sampler("cpu"))
         stored = format_of(cache)
         reached.add((stored, choose_tiling(*q.shape[:2], indices.shape[1], stored, card).tile))
-    assert reached == {(stored, tile) for (stored, _), pair in TILES.items() for tile in pair}
+    assert reached == {
+        (stored, tile)
+        for (stored, _), choice in TILES.items()
+        for tile in (choice.small, choice.large)
+    }

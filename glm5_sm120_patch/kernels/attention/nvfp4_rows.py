@@ -23,24 +23,16 @@ _FIRST_WHERE_MASKED = 0xE4  # lop3's table for c ? a : b
 
 
 @triton.jit
-def load(rows, live):
-    """Load the latents as two [keys, 64] tiles of 16-bit words, and then their scales' bytes."""
-    halves = ()
-    for half in tl.static_range(2):
-        halves += (
-            tl.load(rows[:, None] + 64 * half + tl.arange(0, 64)[None, :], live[:, None], 0),
-        )
-    starts = rows.to(tl.pointer_type(tl.uint32))[:, None] + _SCALES
-    return halves, tl.load(starts + tl.arange(0, 8)[None, :], live[:, None], 0)
-
-
-@triton.jit
-def decode(halves, packed):
-    """Decode each half as four [keys, 64] tiles. Tile n has every fourth latent, from n on.
+def load_latents(rows, live):
+    """Decode each half of the latents as four [keys, 64] tiles. Tile n has every fourth, from n on.
 
     Nothing here joins tensors, or Triton 3.6 would keep keys and values apart in shared memory.
     """
-    KEYS: tl.constexpr = packed.shape[0]
+    KEYS: tl.constexpr = rows.shape[0]
+    starts = rows[:, None] + tl.arange(0, 64)[None, :]
+    halves = tl.load(starts, live[:, None], 0), tl.load(starts + 64, live[:, None], 0)
+    scale_starts = rows.to(tl.pointer_type(tl.uint32))[:, None] + _SCALES
+    packed = tl.load(scale_starts + tl.arange(0, 8)[None, :], live[:, None], 0)
     by_half = tl.split(tl.reshape(packed, (KEYS, 4, 2)))
     quarters = ()
     for half in tl.static_range(2):

@@ -101,19 +101,34 @@ def zero_totals(HEADS: tl.constexpr):
 @triton.jit
 def load_rows(rows, live, BITS: tl.constexpr, FLIP: tl.constexpr):
     """Load the latents' chunks, and with fp8 their scales."""
-    chunks, scales = (), ()
-    for chunk in tl.static_range(_PARTS * BITS // 16):
-        if BITS != 4:
-            chunks += (_gather(rows + chunk * _CHUNK, live, FLIP),)
-        if BITS == 8:
-            scale = (rows + _FP8_SCALES).to(tl.pointer_type(tl.float32)) + chunk
-            scales += (tl.load(scale, mask=live, other=0.0)[None, :] * _HALF_GAIN,)
-        else:
-            scales += (1.0,)
+    chunks, scales = (), (1.0,)
     if BITS == 4:
-        halves, packed = nvfp4_rows.load(rows, live)
-        chunks = nvfp4_rows.decode(halves, packed)
+        chunks = nvfp4_rows.load_latents(rows, live)
+    else:
+        for chunk in tl.static_range(_PARTS * BITS // 16):
+            chunks += (_gather(rows + chunk * _CHUNK, live, FLIP),)
+    if BITS == 8:
+        scales = _load_scales((rows + _FP8_SCALES).to(tl.pointer_type(tl.float32)), live, FLIP)
     return chunks, scales
+
+
+@triton.jit
+def _load_scales(starts, live, FLIP: tl.constexpr):
+    """Load the fp8 rows' scales, as four [1, keys] tensors.
+
+    One load for all visits each row once. But that was timed as slower for flipped products.
+    """
+    if FLIP:
+        scales = ()
+        for group in tl.static_range(4):
+            scales += (tl.load(starts + group, live, 0.0)[None, :] * _HALF_GAIN,)
+        return scales
+    else:
+        four = tl.load(starts[:, None] + tl.arange(0, 4)[None, :], live[:, None], 0.0)
+        even, odd = _even_and_odd(four * _HALF_GAIN)
+        first, third = tl.split(even)
+        second, fourth = tl.split(odd)
+        return first[None, :], second[None, :], third[None, :], fourth[None, :]
 
 
 @triton.jit
@@ -128,17 +143,21 @@ def add_rope_scores(scores, query, rows, live, BITS: tl.constexpr, FLIP: tl.cons
 
 @triton.jit
 def add_latent_scores(scores, query, chunks, scales, gain, BITS: tl.constexpr, FLIP: tl.constexpr):
-    if BITS == 4:  # its gain does not apply to the rope scores
-        rope_scores, scores = scores, tl.zeros_like(scores)
-    for i in tl.static_range(_PARTS // 2 if BITS == 8 else _PARTS):
-        keys = chunks[i].T
-        if BITS == 8:
+    if BITS == 4:
+        # Two sums, so that a product need not wait for the one before it.
+        even, odd = tl.zeros_like(scores), tl.zeros_like(scores)
+        for i in tl.static_range(0, _PARTS, 2):
+            even = _dot(query[i], chunks[i].T, even, FLIP)
+            odd = _dot(query[i + 1], chunks[i + 1].T, odd, FLIP)
+        scores += even * gain + odd * gain
+    elif BITS == 8:
+        for i in tl.static_range(_PARTS // 2):
+            keys = chunks[i].T
             even = _dot(query[2 * i], keys, tl.zeros_like(scores), FLIP, 0)
             scores += _dot(query[2 * i + 1], keys, even, FLIP, 1) * scales[i]
-        else:
-            scores = _dot(query[i], keys, scores, FLIP)
-    if BITS == 4:
-        scores = scores * gain + rope_scores
+    else:
+        for i in tl.static_range(_PARTS):
+            scores = _dot(query[i], chunks[i].T, scores, FLIP)
     return scores
 
 

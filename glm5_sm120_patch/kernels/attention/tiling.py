@@ -40,27 +40,35 @@ class Tiling(NamedTuple):
     split_length: int
 
 
-_BF16_16_HEADS = Tile(16, 64, warps=4, buffers=1, programs=2)
-_FP8_16_HEADS = Tile(16, 32, warps=4, buffers=2, programs=3, registers=168)
+class Choice(NamedTuple):
+    """The tile for a batch that leaves the card part idle, and the tile for a larger one."""
+
+    small: Tile
+    large: Tile
+    most_heads: float = 8
+    """A small batch has up to this many heads for each multiprocessor, over all its tokens."""
+
+
+_16_HEADS = Tile(16, 64, warps=4, buffers=1, programs=2)
 _32_HEADS = Tile(32, 32, warps=4, buffers=1, programs=2)
 _MANY_TOKENS_8_HEADS = Tile(8, 32, warps=2, buffers=1, programs=4, flipped=True)
-_NVFP4_16_HEADS = Tile(16, 32, warps=4, buffers=2, programs=2)
+_FP8_16_HEADS = Tile(16, 32, warps=4, buffers=2, programs=3, registers=168)
+_NVFP4_8_HEADS = Tile(8, 32, warps=4, buffers=2, programs=2, flipped=True)
+_NVFP4_16_HEADS = _16_HEADS._replace(buffers=0)
 
-# By cache and heads: the tile for a batch that leaves the card part idle, and for a larger one.
+# By cache and heads.
 TILES = {
-    (SIXTEEN_BIT, 8): (Tile(8, 32, warps=4, buffers=2, programs=1), _MANY_TOKENS_8_HEADS),
-    (SIXTEEN_BIT, 16): (_BF16_16_HEADS, _BF16_16_HEADS),
-    (SIXTEEN_BIT, 32): (_BF16_16_HEADS, _32_HEADS),
-    (FP8, 8): (Tile(8, 64, warps=4, buffers=2, programs=1, flipped=True), _MANY_TOKENS_8_HEADS),
-    (FP8, 16): (_FP8_16_HEADS, _FP8_16_HEADS),
-    (FP8, 32): (_FP8_16_HEADS, _32_HEADS),
-    # Chosen by their instruction counts and shared memory, and not yet by timing.
-    (NVFP4, 8): (
-        Tile(8, 32, warps=4, buffers=2, programs=2, flipped=True),
-        _MANY_TOKENS_8_HEADS._replace(buffers=0),
+    (SIXTEEN_BIT, 8): Choice(Tile(8, 32, warps=4, buffers=2, programs=1), _MANY_TOKENS_8_HEADS),
+    (SIXTEEN_BIT, 16): Choice(_16_HEADS, _16_HEADS),
+    (SIXTEEN_BIT, 32): Choice(_16_HEADS, _32_HEADS),
+    (FP8, 8): Choice(
+        Tile(8, 64, warps=4, buffers=2, programs=1, flipped=True), _MANY_TOKENS_8_HEADS
     ),
-    (NVFP4, 16): (_NVFP4_16_HEADS, _NVFP4_16_HEADS),
-    (NVFP4, 32): (_NVFP4_16_HEADS, _32_HEADS),
+    (FP8, 16): Choice(_FP8_16_HEADS, _16_HEADS, most_heads=1),
+    (FP8, 32): Choice(_FP8_16_HEADS, _32_HEADS),
+    (NVFP4, 8): Choice(_NVFP4_8_HEADS, _MANY_TOKENS_8_HEADS, most_heads=1),
+    (NVFP4, 16): Choice(_NVFP4_8_HEADS, _NVFP4_16_HEADS, most_heads=0.25),
+    (NVFP4, 32): Choice(_NVFP4_16_HEADS, _32_HEADS._replace(buffers=0)),
 }
 
 
@@ -78,8 +86,9 @@ def choose_tiling(
     With `is_invariant`, a token's sums are taken in the same order in a batch of any size.
     """
     tile_heads = min(max(triton.next_power_of_2(heads), 8), 32)
-    is_large = is_invariant or tokens * max(heads, 8) > 8 * card.multiprocessors
-    tile = TILES[cache, tile_heads][is_large]
+    choice = TILES[cache, tile_heads]
+    is_large = tokens * max(heads, 8) > choice.most_heads * card.multiprocessors
+    tile = choice.large if is_large or is_invariant else choice.small
     programs = tokens * _ceil_div(heads, tile.heads)
     places = card.multiprocessors * _programs_per_multiprocessor(tile, cache, card)
     tiles = max(1, _ceil_div(index_count, tile.keys))

@@ -282,9 +282,24 @@ def skip_autotuning():
         wrap_function_wrapper(autotuner, "Autotuner.prune_configs", first_only)
 
 
+def keep_gpu_behind():
+    """A tiny model's GPU waits for the host. A real one's lags, which is when races show."""
+
+    def after_a_pause(execute, worker, args, kwargs):
+        import torch
+
+        torch.cuda._sleep(200_000_000)  # cycles
+        return execute(*args, **kwargs)
+
+    @when_imported("vllm.v1.worker.gpu_worker")
+    def _(module):
+        wrap_function_wrapper(module, "Worker.execute_model", after_a_pause)
+
+
 # The self-test would stop these engines, which are there to show that a later check can fail.
 PAST_THE_SELF_TEST = {"ignore_top_k", "draft_ignores_top_k", "skip_dcp_merge"}
 FAULTS = {
+    "keep_gpu_behind": keep_gpu_behind,
     "print_caches": print_caches,
     "print_proposals": print_proposals,
     "print_draft_top_k": print_draft_top_k,
