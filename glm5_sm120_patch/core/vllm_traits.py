@@ -86,6 +86,10 @@ MLA_DECLARES_CACHE_FORMAT = _sign(
 ASKS_FOR_ROW_BYTES = _sign(since("0.34"), "vllm.v1.attention.backend", "get_fp8_ds_mla_row_bytes")
 HAS_NVFP4_CACHE = _sign(since("0.30"), "vllm.config.cache", "nvfp4_ds_mla")
 DRAFT_HAS_OWN_CACHE_FORMAT = _sign(since("0.26"), "vllm.config.speculative", " kv_cache_dtype:")
+DRAFT_HAS_OWN_DCP = _sign(since("0.34"), "vllm.config.speculative", "draft_decode_context_par")
+PIPELINE_NOTES_ITS_STREAM = _sign(
+    since("0.23"), "vllm.v1.worker.gpu.pp_utils", "self.main_stream = torch.cuda.current_stream"
+)
 
 # The indexer.
 INDEXER_HAS_DCP = _sign(since("0.25"), INDEXER, "dcp_world_size")

@@ -37,7 +37,7 @@ def _published(form, gemms, **arguments):
         model=replace(MODEL, quantization=form),
         batches={},
         engine_args=BF16 | defaults | {"speculative_config": speculation} | arguments,
-        faults=(*OURS.faults, "skip_autotuning"),
+        faults=(*OURS.faults, "skip_autotuning", "keep_gpu_behind"),
         environment={"VLLM_USE_DEEP_GEMM": "0"},
     )
 

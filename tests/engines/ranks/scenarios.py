@@ -56,7 +56,11 @@ SPLITS = {
     ),
     "tp-legacy": _split("legacy", parallel(tensor=2)),
     "pp-onto-a-sharing-layer": _split("new", parallel(pipeline=2)),
-    "pp-mtp": _split("new-fp8-mtp", parallel(pipeline=2) | {"async_scheduling": True}),
+    "pp-mtp": _split(
+        "new-fp8-mtp",
+        parallel(pipeline=2) | {"async_scheduling": True},
+        faults=("require_settled_stream",),
+    ),
     "pp-legacy": _split(
         "legacy-two-groups", parallel(pipeline=2), environment={"VLLM_PP_LAYER_PARTITION": "2,1"}
     ),

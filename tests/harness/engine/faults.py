@@ -282,6 +282,20 @@ def skip_autotuning():
         wrap_function_wrapper(autotuner, "Autotuner.prune_configs", first_only)
 
 
+def require_settled_stream():
+    """No fault: it stops a stage that noted its CUDA stream while vLLM could still change that."""
+
+    def check(initialise, handler, args, kwargs):
+        from vllm.utils.torch_utils import _current_stream_tls
+
+        initialise(*args, **kwargs)
+        assert getattr(_current_stream_tls, "value", None), "the stream is not settled"
+
+    @when_imported("vllm.v1.worker.gpu.pp_utils")
+    def _(module):
+        wrap_function_wrapper(module, "PPHandler.__init__", check)
+
+
 def keep_gpu_behind():
     """A tiny model's GPU waits for the host. A real one's lags, which is when races show."""
 
@@ -299,6 +313,7 @@ def keep_gpu_behind():
 # The self-test would stop these engines, which are there to show that a later check can fail.
 PAST_THE_SELF_TEST = {"ignore_top_k", "draft_ignores_top_k", "skip_dcp_merge"}
 FAULTS = {
+    "require_settled_stream": require_settled_stream,
     "keep_gpu_behind": keep_gpu_behind,
     "print_caches": print_caches,
     "print_proposals": print_proposals,
