@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from typing import Any
 
+from glm5_sm120_patch.checkpoint import layout
 from glm5_sm120_patch.core import host
 from glm5_sm120_patch.core.errors import Refusal
 
@@ -23,6 +24,15 @@ def check_heads(model_config: Any, parallel: Any) -> None:
     if parallel.decode_context_parallel_size > 1:
         fix += " --decode-context-parallel-size must divide the new -tp."
     raise Refusal(f"-tp {tp} does not divide this model's {heads} attention heads. {fix}")
+
+
+def check_mtp(config: Any, speculation: dict[str, Any]) -> None:
+    is_own = str(speculation.get("method")).endswith("mtp") and "model" not in speculation
+    if is_own and not layout.draft_layers(config):
+        raise Refusal(
+            "this model has no MTP layer: its config gives no num_nextn_predict_layers above 0. "
+            "Remove --speculative-config, or name another draft in it."
+        )
 
 
 def backend_named(given: Any, source: str) -> Any:

@@ -65,6 +65,7 @@ def apply(plan: Plan | None, vllm_config: Any) -> None:
         if plan.draft_kv_cache_dtype:
             speculation.apply_draft_cache(plan.draft_kv_cache_dtype, vllm_config.speculative_config)
         speculation.free_draft_backend(vllm_config)
+        speculation.keep_draft_context_whole(vllm_config)
         if plan.topk_pattern:
             topk_sharing.apply(plan.topk_pattern, vllm_config.model_config.hf_text_config)
         if flash.FEATURE in plan.features:

@@ -20,6 +20,12 @@ def check(vllm_config: Any) -> None:
             "--speculative-config."
         )
     check_pipeline(vllm_config)
+    if _cannot_share_context(vllm_config) and not vllm_traits.DRAFT_HAS_OWN_DCP():
+        raise Refusal(
+            f"under DCP, vLLM {host.vllm_version()} would give the dense draft's query heads the "
+            "wrong key heads. Upgrade to vLLM 0.34 or newer, use the model's own MTP draft, or "
+            "remove --decode-context-parallel-size."
+        )
 
 
 def check_pipeline(vllm_config: Any) -> None:
@@ -74,6 +80,22 @@ def free_draft_backend(vllm_config: Any) -> None:
     is_named = attention.backend is not None and decide.names_our_backend(attention.backend)
     if is_named and _has_dense_cache(vllm_config.speculative_config):
         attention.backend = None
+
+
+def keep_draft_context_whole(vllm_config: Any) -> None:
+    """Turn DCP off for a draft that it would break. vLLM checks that for a target only."""
+    if _cannot_share_context(vllm_config):
+        vllm_config.speculative_config.draft_decode_context_parallel_size = 1
+
+
+def _cannot_share_context(vllm_config: Any) -> bool:
+    """Return whether the ranks of a DCP group hold different key heads of a dense draft."""
+    speculation, parallel = vllm_config.speculative_config, vllm_config.parallel_config
+    if parallel.decode_context_parallel_size == 1 or not _has_dense_cache(speculation):
+        return False
+    draft = speculation.draft_model_config
+    copies = parallel.tensor_parallel_size // draft.get_total_num_kv_heads()
+    return not draft.use_mla and parallel.decode_context_parallel_size > copies
 
 
 def _has_dense_cache(speculation: Any) -> bool:

@@ -13,6 +13,7 @@ from glm5_sm120_patch.core import vllm_traits
 
 PRO_6000 = ("--sm", "120", "--gpu-memory", "95.6")
 MTP = ("--speculative-config", '{"method": "mtp", "num_speculative_tokens": 2}')
+WITH_MTP = GLM5_NVFP4 | {"num_nextn_predict_layers": 1}
 GIB = 2**30
 
 
@@ -81,7 +82,7 @@ def test_a_tp_that_cannot_work_names_the_layout_that_does(doctor, config):
 def test_a_users_own_flags_come_back_in_the_line(doctor, config):
     flags = ["--kv-cache-dtype", "fp8", "-pp", "2", "--gpu-memory-utilization", "0.93"]
     flags += ["--cpu-offload-gb", "2.5", *MTP]
-    report = doctor(config(), *PRO_6000, "--tensor-parallel-size", "4", *flags)
+    report = doctor(config(WITH_MTP), *PRO_6000, "--tensor-parallel-size", "4", *flags)
     assert shlex.split(report["serve"])[3 : 5 + len(flags)] == ["-tp", "4", *flags]
     assert list(report["fit"]["longest_context"]) == ["fp8_ds_mla"]
 
@@ -89,7 +90,7 @@ def test_a_users_own_flags_come_back_in_the_line(doctor, config):
 def test_start_up_is_asked_about_the_stages_and_the_draft(doctor, config, monkeypatch):
     asked = []
     monkeypatch.setattr(start_up, "ask_vllm", lambda q: asked.append(q) or {"patches": {}})
-    doctor(config(), *PRO_6000, "--cards", "6", *MTP)
+    doctor(config(WITH_MTP), *PRO_6000, "--cards", "6", *MTP)
     assert asked[0]["arguments"]["pipeline_parallel_size"] == 3
     assert asked[0]["arguments"]["speculative_config"] == json.loads(MTP[1])
 
@@ -169,3 +170,15 @@ def test_a_wrong_value_gets_an_example(capsys, flags):
     with pytest.raises(SystemExit):
         main(["doctor", *flags])
     assert "such as" in capsys.readouterr().err
+
+
+def test_a_gb10s_line_leaves_the_host_some_memory(doctor, config):
+    """Its memory is the host's, and from 0.34 vLLM takes all that it finds free."""
+    report = doctor(config(), "--sm", "121", "--gpu-memory", "119.6", "--cards", "8")
+    assert all("--gpu-memory-utilization 0.9 " in each["serve"] for each in report["layouts"])
+    assert report["layouts"]
+
+
+def test_mtp_without_an_mtp_layer_is_a_problem(doctor, config):
+    report = doctor(config(GLM5_NVFP4 | {"num_nextn_predict_layers": 0}), *CARD, *MTP)
+    assert "has no MTP layer" in " ".join(found(report).values())

@@ -4,7 +4,8 @@ import re
 from types import SimpleNamespace
 
 import pytest
-from harness.engine.scenario import mtp
+from harness.engine.scenario import mtp, parallel
+from harness.releases import LEGACY_MODEL_CODE, NEW_MODEL_CODE
 
 from glm5_sm120_patch.core import vllm_traits
 from glm5_sm120_patch.core.errors import Refusal
@@ -62,6 +63,19 @@ def test_a_stock_engines_draft_is_left_alone(vllm):
     off = {"GLM5_SM120_PATCH": "off"}
     seen = vllm.start_with_draft(method="eagle3", kv_cache_dtype=FP8, environment=off)
     assert (seen["plan"], seen["draft_cache_dtype"]) == (None, None)
+
+
+@pytest.mark.xdist_group(NEW_MODEL_CODE)
+@pytest.mark.parametrize(("tp", "dcp", "drafts_dcp"), [(2, 2, 1), (4, 4, 1), (4, 2, 2)])
+def test_a_dense_draft_takes_dcp_only_among_copies_of_its_key_heads(sessions, tp, dcp, drafts_dcp):
+    seen = sessions(NEW_MODEL_CODE).start_with_draft(method="eagle3", **parallel(tp, 1, dcp))
+    assert (seen["error"], seen["draft_dcp"]) == (None, drafts_dcp)
+
+
+@pytest.mark.xdist_group(LEGACY_MODEL_CODE)
+def test_a_release_that_cannot_spare_the_draft_dcp_refuses_it(sessions):
+    seen = sessions(LEGACY_MODEL_CODE).start_with_draft(method="eagle3", **parallel(2, 1, 2))
+    assert re.match("glm5_sm120_patch: under DCP.*wrong key heads. Upgrade", seen["error"])
 
 
 def test_mla_without_an_indexer_is_dense_too():

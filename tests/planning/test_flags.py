@@ -77,6 +77,10 @@ def test_other_engines_get_vllms_error_for_the_heads(vllm, settings, draft):
     assert OURS not in error
 
 
+def test_mtp_without_an_mtp_layer_is_refused(vllm):
+    assert vllm.start(**mtp(1))["error"].startswith(f"{OURS}this model has no MTP layer")
+
+
 def test_a_drafts_other_faults_keep_vllms_error(vllm):
     error = vllm.start(**GLM5, **mtp(0))["error"]
     assert "num_speculative_tokens" in error

@@ -53,6 +53,11 @@ class Box:
         return int(min(tokens, self.model.config.max_position_embeddings))
 
 
+def fixed_share(sm: int | None) -> float | None:
+    """Return the share that a line must name, lest vLLM take all of the host's memory."""
+    return USUAL_SHARE if sm == _SHARES_HOST_MEMORY else None
+
+
 def search(box: Box, cards: int, given: Launch) -> list[Layout]:
     """List the layouts that fit, the best first. They keep `given`'s memory flags and draft."""
     launches = (replace(given, tp=tp, pp=pp, dcp=dcp) for tp, pp, dcp in _splits(box, cards))
@@ -142,7 +147,7 @@ def _plan_takes_flash(model: Model, launch: Launch) -> bool:
 
 
 def _with_each_share(box: Box, launch: Launch) -> list[Launch]:
-    if launch.utilization or box.sm == _SHARES_HOST_MEMORY:
+    if launch.utilization:
         return [launch]
     memory = box.memory_of(launch.cards or 1) or 0
     higher = (share for share in _HIGHER_SHARES if memory * (1 - share) >= _SPARE_GIB)

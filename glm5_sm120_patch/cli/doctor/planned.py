@@ -25,7 +25,7 @@ from glm5_sm120_patch.cli.doctor.launch import Launch
 from glm5_sm120_patch.cli.doctor.weights import Examined
 from glm5_sm120_patch.core import cache_formats
 from glm5_sm120_patch.core.errors import Refusal
-from glm5_sm120_patch.planning import cache_format, flash, nvfp4
+from glm5_sm120_patch.planning import cache_format, flags, flash, nvfp4
 
 
 @dataclass
@@ -47,8 +47,9 @@ def make(
     cards: list[gpus.Gpu],
     is_ours: bool,
 ) -> Planned:
+    share = options.gpu_memory_utilization or layouts.fixed_share(sm)
     given = Launch(
-        *(options.tp, options.pp or 1, options.dcp or 1, options.gpu_memory_utilization),
+        *(options.tp, options.pp or 1, options.dcp or 1, share),
         *(options.cpu_offload_gb or 0, options.speculative_config),
     )
     if model is None:
@@ -62,6 +63,7 @@ def make(
     if sm is None:
         return Planned(launch, examined(launch.tp).findings)
     try:
+        flags.check_mtp(model.config, given.speculation or {})
         formats = _cache_formats(model, sm, options.kv_cache_dtype, is_ours)
     except Refusal as refusal:
         return Planned(launch, [*examined(launch.tp).findings, refused(refusal)])

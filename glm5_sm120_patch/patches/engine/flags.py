@@ -29,11 +29,12 @@ def _check(wrapped: Any, engine_args: Any, args: Any, kwargs: Any) -> Any:
     backend = decide.asked_backend(engine_args.attention_config, flagged)
     try:
         return wrapped(*args, **kwargs)
-    except ValueError:
-        # vLLM checks a draft's heads and backend here, before the plan can speak.
+    except (ValueError, AttributeError, ZeroDivisionError):
+        # vLLM meets a draft's layers, heads and backend here, before the plan can speak.
         if decide.is_ours_with(model, backend):
             flags.check_heads(model, parallel)
             draft = engine_args.speculative_config or {}
+            flags.check_mtp(model.hf_text_config, draft)
             flags.backend_named(draft.get("attention_backend"), _DRAFTS_BACKEND)
         raise
 

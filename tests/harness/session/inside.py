@@ -63,6 +63,9 @@ def start(sm=120, environment=None, **settings):
         seen["decode_backend"] = config.additional_config.get("decode_backend")
         seen["cache_dtype"] = config.cache_config.cache_dtype
         seen["draft_cache_dtype"] = getattr(config.speculative_config, "kv_cache_dtype", None)
+        seen["draft_dcp"] = getattr(
+            config.speculative_config, "draft_decode_context_parallel_size", None
+        )
         keys = "index_topk_pattern", "indexer_types"
         seen["sharing"] = [getattr(config.model_config.hf_text_config, key, None) for key in keys]
         seen["backend"] = select(config)
