@@ -188,6 +188,7 @@ ALL: list[Shape] = [
         Attention(FOUR_BIT, tokens, heads, _FOUR_BIT_TARGET)
         for heads, tokens in itertools.product((8, 16), (1, 8, 32, 128, 4096))
     ),
+    *(Attention(FOUR_BIT, *size) for size in itertools.product((3, 20, 700), (8, 16))),
     *indexer_shapes.ALL,
     *gguf_shapes.ALL,
 ]
