@@ -53,7 +53,7 @@ _16_HEADS = Tile(16, 64, warps=4, buffers=1, programs=2)
 _32_HEADS = Tile(32, 32, warps=4, buffers=1, programs=2)
 _MANY_TOKENS_8_HEADS = Tile(8, 32, warps=2, buffers=1, programs=4, flipped=True)
 _FP8_16_HEADS = Tile(16, 32, warps=4, buffers=2, programs=3, registers=168)
-_NVFP4_8_HEADS = Tile(8, 32, warps=4, buffers=2, programs=2, flipped=True)
+_NVFP4_8_HEADS = Tile(8, 32, warps=4, buffers=2, programs=2)
 _NVFP4_16_HEADS = _16_HEADS._replace(buffers=0)
 
 # By cache and heads.
