@@ -42,7 +42,7 @@ def _check(wrapped: Any, engine_args: Any, args: Any, kwargs: Any) -> Any:
 PATCH = Patch(
     name="engine_flags",
     target="vllm.engine.arg_utils",
-    reason="Names the fix for a fork's attention backend, and for a `-tp` that a draft rejects.",
+    reason="Names the fix for a fork's attention backend, and for a draft that vLLM cannot set up.",
     remove_when="vLLM lets a plugin inspect an engine's arguments.",
     probe=_probe,
     feature=flags.FEATURE,
