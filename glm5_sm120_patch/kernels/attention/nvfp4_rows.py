@@ -9,14 +9,14 @@ import triton.language as tl
 
 from glm5_sm120_patch.core import cache_formats
 from glm5_sm120_patch.kernels.common import card
+from glm5_sm120_patch.kernels.common.e4m3 import from_e4m3
 
 GAIN = tl.constexpr(256.0)
 """What decoded latents are still to be multiplied by, beside the layer's scale."""
 _INTERPRETED = tl.constexpr(card.INTERPRETED)
 _SCALES = tl.constexpr(cache_formats.NVFP4_SCALES_START // 4)
-# A nibble in a bf16's bits is 2^-126 of its value. A scale has room to make up 2^118 of that, and
-# in an fp16's bits it is 2^-8 of its own.
-_SCALE_GAIN = tl.constexpr(2.0**126)
+# A nibble in a bf16's bits is 2^-126 of its value. A scale has room to make up 2^118 of that.
+_SCALE_GAIN = tl.constexpr(2.0**118)
 # A bf16's sign, its last two exponent bits and its first fraction bit, which take a nibble.
 _FIELDS = tl.constexpr(0x81C0)
 _FIRST_WHERE_MASKED = 0xE4  # lop3's table for c ? a : b
@@ -38,8 +38,7 @@ def load_latents(rows, live):
     for half in tl.static_range(2):
         # Byte b of word n scales the half's group 4 b + n.
         codes = by_half[half][:, None, :] >> (8 * tl.arange(0, 4))[None, :, None] & 0x7F
-        small = (codes << 7).to(tl.uint16).to(tl.float16, bitcast=True)
-        scales = (small.to(tl.float32) * _SCALE_GAIN).to(tl.bfloat16)
+        scales = from_e4m3(codes, _SCALE_GAIN).to(tl.bfloat16)
         scales = tl.reshape(tl.broadcast_to(scales[:, :, :, None], (KEYS, 4, 4, 4)), (KEYS, 64))
         for nibble in tl.static_range(4):
             quarters += (_decode(halves[half], scales, nibble),)
