@@ -26,8 +26,13 @@ def check_heads(model_config: Any, parallel: Any) -> None:
     raise Refusal(f"-tp {tp} does not divide this model's {heads} attention heads. {fix}")
 
 
+def is_mtp(method: object) -> bool:
+    """Return whether a draft's method is MTP, which vLLM also spells with a model's name first."""
+    return str(method).endswith("mtp")
+
+
 def check_mtp(config: Any, speculation: dict[str, Any]) -> None:
-    is_own = str(speculation.get("method")).endswith("mtp") and "model" not in speculation
+    is_own = is_mtp(speculation.get("method")) and "model" not in speculation
     if is_own and not layout.draft_layers(config):
         raise Refusal(
             "this model has no MTP layer: its config gives no num_nextn_predict_layers above 0. "

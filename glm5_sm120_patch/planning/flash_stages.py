@@ -7,7 +7,7 @@ from typing import Any
 
 from glm5_sm120_patch.core import host, vllm_traits
 from glm5_sm120_patch.core.errors import Refusal
-from glm5_sm120_patch.planning import flash
+from glm5_sm120_patch.planning import flags, flash
 
 FEATURE = f"{flash.FEATURE} in pipeline stages"
 
@@ -57,7 +57,7 @@ def check_stages(
             f"a pipeline stage would hold none of {flash.FEATURE}'s layers. "
             "Lower --pipeline-parallel-size, or correct VLLM_PP_LAYER_PARTITION."
         )
-    if draft and not draft.endswith("mtp"):
+    if draft and not flags.is_mtp(draft):
         raise Refusal(
             f"across pipeline stages {flash.FEATURE} can draft only with its own MTP layer, and "
             f"not with {draft}. Use the method mtp, or tensor parallelism alone."

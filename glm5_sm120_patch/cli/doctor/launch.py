@@ -7,6 +7,8 @@ import os
 import re
 from dataclasses import dataclass
 
+from glm5_sm120_patch.planning import flags
+
 # No more than any release's default for --gpu-memory-utilization.
 USUAL_SHARE = 0.9
 PARTITION = "VLLM_PP_LAYER_PARTITION"
@@ -33,7 +35,7 @@ class Launch:
 
     @property
     def has_mtp(self) -> bool:
-        return str((self.speculation or {}).get("method")).endswith("mtp")
+        return flags.is_mtp((self.speculation or {}).get("method"))
 
     @property
     def draft_tokens(self) -> int:
