@@ -2,6 +2,7 @@ import json
 from xml.etree import ElementTree
 
 import pytest
+import torch
 
 from glm5_sm120_patch.cli import main
 from glm5_sm120_patch.cli.bench import chart, indexer_peers, indexer_shapes, measure, shapes
@@ -75,6 +76,15 @@ def test_four_bit_rows_are_compared_with_the_same_values_in_fp8(monkeypatch):
     result = measure.measure(shapes.Attention(shapes.FOUR_BIT, 1, 8, live=40), GPU)
     assert "us" in result["ours"]
     assert "us" in result["peers"]["ours with fp8"]
+
+
+def test_the_latent_scale_is_not_made_anew_in_each_timed_call(sampler, monkeypatch):
+    monkeypatch.setattr(shapes.kernels, "sparse_mla", lambda *_, latent_scale, **__: [latent_scale])
+    shape = shapes.Attention(shapes.FOUR_BIT, 1, 8)
+    inputs = sampler.query(1, 8), sampler.cache(1, shapes.FOUR_BIT), sampler.integers(64, 1, 8)
+    scale = shape.ours(*inputs)
+    assert isinstance(scale, torch.Tensor)
+    assert shape.ours(*inputs) is scale
 
 
 @pytest.mark.usefixtures("untimed")

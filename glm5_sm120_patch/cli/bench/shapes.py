@@ -43,6 +43,12 @@ def _four_bit_values_in_fp8(device: torch.device) -> torch.Tensor:
     return torch.cat([formats.pack_fp8_rows(part) for part in parts])
 
 
+@functools.cache
+def _latent_scale(device: torch.device) -> torch.Tensor:
+    """Return the scale as a server holds it. A number would cost each call another launch."""
+    return torch.tensor(LATENT_SCALE, dtype=torch.float32, device=device)
+
+
 @dataclass(frozen=True)
 class Attention:
     cache_dtype: torch.dtype
@@ -121,7 +127,7 @@ class Attention:
         self, q: torch.Tensor, cache: torch.Tensor, indices: torch.Tensor, *lookup: torch.Tensor
     ) -> torch.Tensor:
         table, requests = lookup or (None, None)
-        scale = LATENT_SCALE if formats.format_of(cache) is cache_formats.NVFP4 else None
+        scale = _latent_scale(q.device) if formats.format_of(cache) is cache_formats.NVFP4 else None
         return kernels.sparse_mla(
             q, cache, indices, SCALE, block_table=table, requests=requests, latent_scale=scale
         )[0]
