@@ -1,7 +1,7 @@
 import json
 
 import pytest
-from harness.served_cases import SERVED
+from harness.served_cases import SERVED, four_bit_readers_that_run_alone
 
 from glm5_sm120_patch import kernels
 from glm5_sm120_patch.cli import main
@@ -44,7 +44,9 @@ def test_an_unknown_architecture_lists_the_known_ones(capsys, architectures):
 
 def test_what_a_server_launches_compiles_and_fits_on_sm120():
     # The slow test below compiles the other GGUF types.
-    for result in compile_only.compile_cases([120], SERVED):
+    results = compile_only.compile_cases([120], SERVED)
+    assert four_bit_readers_that_run_alone(results) == []
+    for result in results:
         assert result["ok"], result
         assert result["shared_bytes"] <= SM120_SHARED_BYTES
         assert (result["shared_bytes"] == 0) == ("writer" in result["case"])  # it has one warp

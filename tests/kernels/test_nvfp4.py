@@ -50,7 +50,7 @@ def test_every_nibble_is_decoded_exactly_in_every_place_and_with_every_scale(sam
     assert torch.equal(out[:, 0].float(), nvfp4.unpack_rows(cache[0], 0.25)[:, :512])
 
 
-def run_ptx(code, words, scales):
+def run_ptx(code, words, scales=None):
     """Evaluate straight-line PTX on 32-bit registers, which are held as int64."""
 
     def halves(register):
@@ -79,9 +79,19 @@ def run_ptx(code, words, scales):
 def test_the_ptx_which_the_interpreter_skips_decodes_every_word(nibble):
     low = torch.arange(1 << 16)
     high, two_to_the_126 = low * 40_503 % (1 << 16), torch.tensor(0x7E807E80)
-    decoded = run_ptx(nvfp4_rows.decoding_ptx(nibble), high << 16 | low, two_to_the_126)
+    decoded = run_ptx(nvfp4_rows.nibble_ptx(nibble), high << 16 | low, two_to_the_126)
     values = torch.cat([four_bit_rounding.SIZES, -four_bit_rounding.SIZES]).double()
     assert torch.equal(decoded, values[torch.stack([low, high], -1) >> 4 * nibble & 15])
+
+
+@pytest.mark.parametrize("byte", range(2))
+def test_the_ptx_which_the_interpreter_skips_decodes_every_scale(byte):
+    low = torch.arange(1 << 16)
+    high = low * 40_503 % (1 << 16)
+    decoded = run_ptx(nvfp4_rows.scale_ptx(byte), high << 16 | low)
+    codes = (torch.stack([low, high], -1) >> 8 * byte & 0x7F).byte()
+    wanted = codes.view(torch.float8_e4m3fn).double() * 64
+    assert torch.equal(decoded[codes < 0x7F], wanted[codes < 0x7F])
 
 
 @pytest.mark.parametrize("scale", [2.0**-40, 0.003, 1, 2.0**20])

@@ -10,7 +10,7 @@ import sys
 
 import pytest
 from harness import installs
-from harness.served_cases import SERVED
+from harness.served_cases import SERVED, four_bit_readers_that_run_alone
 
 OLDEST = "3.6.0"
 COMPILE = """
@@ -34,3 +34,4 @@ def test_it_compiles_and_fits_on_sm120(names):
     version, results = json.loads(output)
     assert (version, len(results)) == (OLDEST, len(names))
     assert [result for result in results if not result["ok"]] == []
+    assert four_bit_readers_that_run_alone(results) == []

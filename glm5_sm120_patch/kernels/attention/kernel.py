@@ -6,7 +6,7 @@ import triton.language as tl
 from triton.language.extra.cuda import gdc_wait
 
 from glm5_sm120_patch.core import cache_formats, settings
-from glm5_sm120_patch.kernels.attention import inputs, nvfp4_rows, steps
+from glm5_sm120_patch.kernels.attention import inputs, steps
 from glm5_sm120_patch.kernels.attention.indices import (
     drop_unused,
     load_indices,
@@ -68,7 +68,7 @@ def _attention_kernel(
     query = steps.load_query(q, is_head, BITS)
     gain = 1.0
     if BITS == 4:
-        gain = tl.load(latent_scale) * nvfp4_rows.GAIN
+        gain = tl.load(latent_scale)
     if q_rope is not None:
         q_rope += token * rope_token_stride + head[:, None] * rope_head_stride
         rope_query = steps.load_rope_query(q_rope, is_head, BITS)
@@ -90,10 +90,10 @@ def _attention_kernel(
 
         live = block < block_count
         rows = cache + block.to(tl.int64) * block_stride + offset.to(tl.int64) * ROW_STRIDE
-        chunks, scales = steps.load_rows(rows, live, BITS, FLIP)
+        chunks, scales, rope = steps.load_rows(rows, live, BITS, FLIP, q_rope is not None)
         scores = tl.zeros((HEADS, KEYS), tl.float32)
         if q_rope is not None:
-            scores = steps.add_rope_scores(scores, rope_query, rows, live, BITS, FLIP)
+            scores = steps.add_rope_scores(scores, rope_query, rope, BITS, FLIP)
         scores = steps.add_latent_scores(scores, query, chunks, scales, gain, BITS, FLIP)
 
         scores = tl.where(live[None, :], scores * (scale * _LOG2_E), -float("inf"))

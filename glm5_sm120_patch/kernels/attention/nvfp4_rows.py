@@ -1,78 +1,92 @@
-# mypy: allow-untyped-defs, disable-error-code="assignment, var-annotated"
-"""Gathers the latents of 4-bit rows, and decodes them to bf16 with their groups' scales.
+# mypy: allow-untyped-defs
+"""Decodes the latents of 4-bit rows to bf16, with their groups' scales, in a product's registers.
 
 That is exact: an e2m1 value has two significant bits, an e4m3 scale has four, and bf16 holds eight.
+The latents are two chunks of 64 words. Chunk c has the groups whose scale is byte c of its word.
 """
 
 import triton
 import triton.language as tl
 
-from glm5_sm120_patch.core import cache_formats
 from glm5_sm120_patch.kernels.common import card
-from glm5_sm120_patch.kernels.common.e4m3 import from_e4m3
+from glm5_sm120_patch.kernels.common.e4m3 import widen
 
-GAIN = tl.constexpr(256.0)
-"""What decoded latents are still to be multiplied by, beside the layer's scale."""
 _INTERPRETED = tl.constexpr(card.INTERPRETED)
-_SCALES = tl.constexpr(cache_formats.NVFP4_SCALES_START // 4)
-# A nibble in a bf16's bits is 2^-126 of its value. A scale has room to make up 2^118 of that.
-_SCALE_GAIN = tl.constexpr(2.0**118)
+# A nibble in a bf16's bits is 2^-126 of its value, which its scale makes up.
+_SCALE_GAIN = tl.constexpr(2.0**126)
+_SCALE_GAIN_BITS = 0x7E80
 # A bf16's sign, its last two exponent bits and its first fraction bit, which take a nibble.
 _FIELDS = tl.constexpr(0x81C0)
 _FIRST_WHERE_MASKED = 0xE4  # lop3's table for c ? a : b
+_BOTH = 0x10001
 
 
 @triton.jit
-def load_latents(rows, live):
-    """Decode each half of the latents as four [keys, 64] tiles. Tile n has every fourth, from n on.
+def chunk_columns(CHUNK: tl.constexpr, WIDTH: tl.constexpr):
+    """Return where a chunk lies in a row of 2 * WIDTH columns: in every second eighth."""
+    EIGHTH: tl.constexpr = WIDTH // 4
+    columns = tl.arange(0, WIDTH)
+    return (columns // EIGHTH * 2 + CHUNK) * EIGHTH + columns % EIGHTH
 
-    Nothing here joins tensors, or Triton 3.6 would keep keys and values apart in shared memory.
+
+@triton.jit
+def spread_scales(words):
+    """Give each of a chunk's 64 words the one of these [keys, 16] words that holds its scale.
+
+    These are all views. After anything else, Triton would pass decoded tiles through shared memory.
     """
-    KEYS: tl.constexpr = rows.shape[0]
-    starts = rows[:, None] + tl.arange(0, 64)[None, :]
-    halves = tl.load(starts, live[:, None], 0), tl.load(starts + 64, live[:, None], 0)
-    scale_starts = rows.to(tl.pointer_type(tl.uint32))[:, None] + _SCALES
-    packed = tl.load(scale_starts + tl.arange(0, 8)[None, :], live[:, None], 0)
-    by_half = tl.split(tl.reshape(packed, (KEYS, 4, 2)))
-    quarters = ()
-    for half in tl.static_range(2):
-        # Byte b of word n scales the half's group 4 b + n.
-        codes = by_half[half][:, None, :] >> (8 * tl.arange(0, 4))[None, :, None] & 0x7F
-        scales = from_e4m3(codes, _SCALE_GAIN).to(tl.bfloat16)
-        scales = tl.reshape(tl.broadcast_to(scales[:, :, :, None], (KEYS, 4, 4, 4)), (KEYS, 64))
-        for nibble in tl.static_range(4):
-            quarters += (_decode(halves[half], scales, nibble),)
-    return quarters
+    by_group = tl.permute(tl.reshape(words, (words.shape[0], 4, 4)), (0, 2, 1))
+    by_word = tl.broadcast_to(by_group[:, :, :, None], (words.shape[0], 4, 4, 4))
+    return tl.reshape(by_word, (words.shape[0], 64))
 
 
 @triton.constexpr_function
-def decoding_ptx(nibble):
-    """Return the code that `_decode` runs on two words at once.
+def _product_ptx(steps, factor):
+    """Return PTX that runs these steps, and multiplies the two bf16 that they leave in t.
 
-    It first spreads a byte's two nibbles, so that each sign is six bits further from its magnitude.
-    The assembler does that once for both. SM80 has no plain product of bf16 pairs, and its fused
-    one keeps subnormals, as 0.5 is here.
+    SM80 has no plain product of bf16 pairs. Its fused one keeps subnormals, as 0.5 is here.
     """
-    both = 0x10001
-    for_signs, for_rest = ("shl.b32 s, $1, 8", "shl.b32 t, $1, 2")
-    if nibble >= 2:
-        for_signs, for_rest = ("mov.b32 s, $1", "shr.u32 t, $1, 6")
     return (
-        f"{{ .reg .b32 s, t, z; {for_signs}; {for_rest}; "
-        f"lop3.b32 t, s, t, {both * 0x8800}, {_FIRST_WHERE_MASKED}; "
-        f"shl.b32 t, t, {0 if nibble % 2 else 4}; and.b32 t, t, {both * _FIELDS.value}; "
-        f"mov.b32 z, {both * 0x8000}; fma.rn.bf16x2 $0, t, $2, z; }}"
+        f"{{ .reg .b32 s, t, z; {steps}; mov.b32 s, {factor}; mov.b32 z, {_BOTH * 0x8000}; "
+        "fma.rn.bf16x2 $0, t, s, z; }"
     )
 
 
+@triton.constexpr_function
+def scale_ptx(byte):
+    """Return the code that turns one byte of each of two words into 2^6 times its scale."""
+    shift = "shr.u32" if byte else "shl.b32"
+    steps = f"{shift} t, $1, 4; and.b32 t, t, {_BOTH * 0x07F0}"
+    return _product_ptx(steps, _BOTH * _SCALE_GAIN_BITS)
+
+
+@triton.constexpr_function
+def nibble_ptx(nibble):
+    """Return the code that multiplies one nibble of each of two words by a bf16.
+
+    It first spreads a byte's two nibbles, so that each sign is six bits further from its magnitude.
+    The assembler does that once for both.
+    """
+    for_signs, for_rest = ("shl.b32 s, $1, 8", "shl.b32 t, $1, 2")
+    if nibble >= 2:
+        for_signs, for_rest = ("mov.b32 s, $1", "shr.u32 t, $1, 6")
+    steps = (
+        f"{for_signs}; {for_rest}; lop3.b32 t, s, t, {_BOTH * 0x8800}, {_FIRST_WHERE_MASKED}; "
+        f"shl.b32 t, t, {0 if nibble % 2 else 4}; and.b32 t, t, {_BOTH * _FIELDS.value}"
+    )
+    return _product_ptx(steps, "$2")
+
+
 @triton.jit
-def _decode(words, scales, NIBBLE: tl.constexpr):
-    """Multiply one nibble of each 16-bit word, taken as a bf16, by its scale."""
+def decode(words, scale_words, CHUNK: tl.constexpr, NIBBLE: tl.constexpr):
+    """Return 2^-120 of the latent in one nibble of each word, as `widen` does for a byte."""
     if _INTERPRETED:  # in fp32, because it cannot multiply bf16
         nibbles = words.to(tl.int32) >> 4 * NIBBLE & 15
         bits = (nibbles << 12 | nibbles << 6) & _FIELDS
-        values = (bits << 16).to(tl.float32, bitcast=True)
-        return (values * scales.to(tl.float32)).to(tl.bfloat16)
+        scales = tl.abs(widen(scale_words, CHUNK, True)) * _SCALE_GAIN
+        return (bits << 16).to(tl.float32, bitcast=True) * scales
     else:
-        CODE: tl.constexpr = decoding_ptx(NIBBLE)
-        return tl.inline_asm_elementwise(CODE, "=r,r,r", [words, scales], tl.bfloat16, True, 2)
+        SCALE: tl.constexpr = scale_ptx(CHUNK)
+        LATENT: tl.constexpr = nibble_ptx(NIBBLE)
+        scales = tl.inline_asm_elementwise(SCALE, "=r,r", [scale_words], tl.bfloat16, True, 2)
+        return tl.inline_asm_elementwise(LATENT, "=r,r,r", [words, scales], tl.bfloat16, True, 2)

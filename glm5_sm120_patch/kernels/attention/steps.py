@@ -3,9 +3,9 @@
 
 A row is gathered once and serves as both key and value. It is held as chunks of 64 16-bit words, so
 that each thread fetches several pieces of few rows and computes few addresses. With fp8 a chunk is
-one scale group, whose even and odd dimensions are the two bytes of its words. 4-bit rows are
-decoded to eight bf16 chunks, each of every fourth dimension. In any case the 512 dimensions of a
-query or a result are a tuple of eight [heads, 64] parts. BITS is the size of a stored latent.
+one scale group, whose even and odd dimensions are the two bytes of its words. A 4-bit chunk has
+four dimensions in each word. In any case the 512 dimensions of a query or a result are a tuple of
+eight [heads, 64] parts. BITS is the size of a stored latent.
 """
 
 import triton
@@ -24,36 +24,49 @@ _PARTS = tl.constexpr(cache_formats.LATENT // 64)
 _FP8_SCALES = tl.constexpr(cache_formats.LATENT // 2)
 _FP8_ROPE = tl.constexpr(cache_formats.FP8_ROPE_START // 2)
 _NVFP4_ROPE = tl.constexpr(cache_formats.NVFP4_ROPE_START // 2)
-# `widen` gives 2^-120 of a value. The other operand and the product each make up half of that.
+_NVFP4_SCALES = tl.constexpr(cache_formats.NVFP4_SCALES_START // 2)
+# Decoding gives 2^-120 of a value. The other operand and the product each make up half of that.
 _HALF_GAIN = tl.constexpr(2.0**60)
 
 
 @triton.jit
-def _dot(heads, chunk, total, FLIP: tl.constexpr, BYTE: tl.constexpr = None):
-    """Return total + heads @ chunk, or @ one e4m3 BYTE of each of its words.
+def _dot(heads, chunk, total, FLIP: tl.constexpr, PART: tl.constexpr = None, scales=None):
+    """Return total + heads @ chunk, or @ what one PART of the dimensions has in each of its words.
 
-    The hardware's product is 16 by 8. FLIP puts the heads on its short side.
+    That is a byte or, with `scales`, a nibble. The hardware's product is 16 by 8. FLIP puts the
+    heads on its short side.
     """
     if FLIP:
         chunk = chunk.T
-    if BYTE is not None:  # after any transpose, or Triton stops prefetching the chunk
-        chunk = widen(chunk, BYTE, True)
+    # After any transpose, or Triton stops prefetching the chunk.
+    if scales is not None:
+        chunk = nvfp4_rows.decode(chunk, scales.T if FLIP else scales, PART // 4, PART % 4)
+    elif PART is not None:
+        chunk = widen(chunk, PART % 2, True)
     if _INTERPRETED:  # it multiplies bf16's bits as integers
         heads, chunk = heads.to(tl.float32), chunk.to(tl.float32)
     return tl.dot(chunk, heads.T, total.T).T if FLIP else tl.dot(heads, chunk, total)
 
 
 @triton.jit
-def _gather(starts, live, FLIP: tl.constexpr, WORDS: tl.constexpr = _CHUNK):
-    """Load [keys, WORDS] words of the live rows.
+def _gather(starts, words, live, FLIP: tl.constexpr):
+    """Load these words of the live rows, as [keys, words].
 
     Triton prefetches the tile only if it is loaded as the value product reads it.
     """
-    words = tl.arange(0, WORDS)
     if FLIP:
         return tl.load(starts[None, :] + words[:, None], mask=live[None, :], other=0).T
     else:
         return tl.load(starts[:, None] + words[None, :], mask=live[:, None], other=0)
+
+
+@triton.jit
+def _columns(CHUNK: tl.constexpr, WIDTH: tl.constexpr, BITS: tl.constexpr):
+    """Return where a chunk lies in a row's words or in a head's dimensions."""
+    if BITS == 4:
+        return nvfp4_rows.chunk_columns(CHUNK, WIDTH)
+    else:
+        return tl.arange(0, WIDTH) + CHUNK * WIDTH
 
 
 @triton.jit
@@ -64,12 +77,12 @@ def _even_and_odd(columns):
 @triton.jit
 def load_query(starts, is_head, BITS: tl.constexpr):
     WIDTH: tl.constexpr = _CHUNK * 16 // BITS
-    starts += tl.arange(0, WIDTH)[None, :]
     parts = ()
     for chunk in tl.static_range(_PARTS * _CHUNK // WIDTH):
-        query = tl.load(starts + chunk * WIDTH, is_head, 0.0, eviction_policy=ONCE)
+        elements = starts + _columns(chunk, WIDTH, BITS)[None, :]
+        query = tl.load(elements, is_head, 0.0, eviction_policy=ONCE)
         if BITS == 4:
-            even, odd = _even_and_odd(narrow(query.to(tl.float32), tl.bfloat16))
+            even, odd = _even_and_odd(narrow(query.to(tl.float32) * _HALF_GAIN, tl.bfloat16))
             first, third = _even_and_odd(even)
             second, fourth = _even_and_odd(odd)
             parts += (first, second, third, fourth)
@@ -99,17 +112,21 @@ def zero_totals(HEADS: tl.constexpr):
 
 
 @triton.jit
-def load_rows(rows, live, BITS: tl.constexpr, FLIP: tl.constexpr):
-    """Load the latents' chunks, and with fp8 their scales."""
-    chunks, scales = (), (1.0,)
+def load_rows(rows, live, BITS: tl.constexpr, FLIP: tl.constexpr, HAS_ROPE: tl.constexpr):
+    """Load the latents' chunks, with any scales and rope, in the order that was timed as best."""
+    chunks, scales, rope = (), (1.0,), 0
+    if HAS_ROPE and FLIP:
+        rope = _load_rope(rows, live, BITS, FLIP)
     if BITS == 4:
-        chunks = nvfp4_rows.load_latents(rows, live)
-    else:
-        for chunk in tl.static_range(_PARTS * BITS // 16):
-            chunks += (_gather(rows + chunk * _CHUNK, live, FLIP),)
-    if BITS == 8:
+        scale_words = _gather(rows + _NVFP4_SCALES, tl.arange(0, 16), live, FLIP)
+        scales = (nvfp4_rows.spread_scales(scale_words),)
+    elif BITS == 8:
         scales = _load_scales((rows + _FP8_SCALES).to(tl.pointer_type(tl.float32)), live, FLIP)
-    return chunks, scales
+    for chunk in tl.static_range(_PARTS * BITS // 16):
+        chunks += (_gather(rows, _columns(chunk, _CHUNK, BITS), live, FLIP),)
+    if HAS_ROPE and not FLIP:
+        rope = _load_rope(rows, live, BITS, FLIP)
+    return chunks, scales, rope
 
 
 @triton.jit
@@ -132,29 +149,40 @@ def _load_scales(starts, live, FLIP: tl.constexpr):
 
 
 @triton.jit
-def add_rope_scores(scores, query, rows, live, BITS: tl.constexpr, FLIP: tl.constexpr):
+def _load_rope(rows, live, BITS: tl.constexpr, FLIP: tl.constexpr):
+    START: tl.constexpr = _NVFP4_ROPE if BITS == 4 else _FP8_ROPE if BITS == 8 else _PARTS * _CHUNK
+    WORDS: tl.constexpr = _CHUNK // 2 if BITS == 4 else _CHUNK
+    return _gather(rows + START, tl.arange(0, WORDS), live, FLIP)
+
+
+@triton.jit
+def add_rope_scores(scores, query, rope, BITS: tl.constexpr, FLIP: tl.constexpr):
     if BITS == 4:
-        rope = _gather(rows + _NVFP4_ROPE, live, FLIP, _CHUNK // 2).T
-        return _dot(query[1], rope, _dot(query[0], rope, scores, FLIP, 0), FLIP, 1) * _HALF_GAIN
+        even = _dot(query[0], rope.T, scores, FLIP, 0)
+        return _dot(query[1], rope.T, even, FLIP, 1) * _HALF_GAIN
     else:
-        rope = _gather(rows + (_FP8_ROPE if BITS == 8 else _PARTS * _CHUNK), live, FLIP)
         return _dot(query, rope.to(query.dtype, bitcast=True).T, scores, FLIP)
 
 
 @triton.jit
 def add_latent_scores(scores, query, chunks, scales, gain, BITS: tl.constexpr, FLIP: tl.constexpr):
     if BITS == 4:
-        # Two sums, so that a product need not wait for the one before it.
-        even, odd = tl.zeros_like(scores), tl.zeros_like(scores)
-        for i in tl.static_range(0, _PARTS, 2):
-            even = _dot(query[i], chunks[i].T, even, FLIP)
-            odd = _dot(query[i + 1], chunks[i + 1].T, odd, FLIP)
-        scores += even * gain + odd * gain
+        for chunk in tl.static_range(2):  # a sum for each, so that neither waits for the other
+            total = tl.zeros_like(scores)
+            for i in tl.static_range(4 * chunk, 4 * chunk + 4):
+                total = _dot(query[i], chunks[chunk].T, total, FLIP, i, scales[0].T)
+            scores += total * (gain * _HALF_GAIN)
     elif BITS == 8:
         for i in tl.static_range(_PARTS // 2):
             keys = chunks[i].T
             even = _dot(query[2 * i], keys, tl.zeros_like(scores), FLIP, 0)
             scores += _dot(query[2 * i + 1], keys, even, FLIP, 1) * scales[i]
+    elif FLIP:  # two sums likewise, since each warp has only one product at a time
+        odd = tl.zeros_like(scores)
+        for i in tl.static_range(0, _PARTS, 2):
+            scores = _dot(query[i], chunks[i].T, scores, FLIP)
+            odd = _dot(query[i + 1], chunks[i + 1].T, odd, FLIP)
+        scores += odd
     else:
         for i in tl.static_range(_PARTS):
             scores = _dot(query[i], chunks[i].T, scores, FLIP)
@@ -170,7 +198,11 @@ def add_values(totals, decay, weights, chunks, scales, BITS: tl.constexpr, FLIP:
         for i in tl.static_range(_PARTS // 2):
             scaled += (narrow(weights * scales[i], tl.bfloat16),)
         for i in tl.static_range(_PARTS):
-            updated += (_dot(scaled[i // 2], chunks[i // 2], totals[i] * decay, FLIP, i % 2),)
+            updated += (_dot(scaled[i // 2], chunks[i // 2], totals[i] * decay, FLIP, i),)
+    elif BITS == 4:
+        weights = narrow(weights * _HALF_GAIN, tl.bfloat16)
+        for i in tl.static_range(_PARTS):
+            updated += (_dot(weights, chunks[i // 4], totals[i] * decay, FLIP, i, scales[0]),)
     else:
         weights = narrow(weights, chunks[0].dtype)
         for i in tl.static_range(_PARTS):
@@ -181,15 +213,16 @@ def add_values(totals, decay, weights, chunks, scales, BITS: tl.constexpr, FLIP:
 @triton.jit
 def store_means(starts, totals, inverse, is_head, BITS: tl.constexpr, EVICTION: tl.constexpr):
     WIDTH: tl.constexpr = _CHUNK * 16 // BITS
+    if BITS < 16:
+        inverse *= _HALF_GAIN
     for chunk in tl.static_range(_PARTS * _CHUNK // WIDTH):
         if BITS == 4:
             even = tl.interleave(totals[4 * chunk] * inverse, totals[4 * chunk + 2] * inverse)
             odd = tl.interleave(totals[4 * chunk + 1] * inverse, totals[4 * chunk + 3] * inverse)
             mean = tl.interleave(even, odd)
         elif BITS == 8:
-            gain = inverse * _HALF_GAIN
-            mean = tl.interleave(totals[2 * chunk] * gain, totals[2 * chunk + 1] * gain)
+            mean = tl.interleave(totals[2 * chunk] * inverse, totals[2 * chunk + 1] * inverse)
         else:
             mean = totals[chunk] * inverse
-        elements = starts + chunk * WIDTH + tl.arange(0, WIDTH)[None, :]
+        elements = starts + _columns(chunk, WIDTH, BITS)[None, :]
         tl.store(elements, narrow(mean, starts.dtype.element_ty), is_head, eviction_policy=EVICTION)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import triton
 
-from glm5_sm120_patch.core.cache_formats import FP8, LATENT, NVFP4, SIXTEEN_BIT, CacheFormat
+from glm5_sm120_patch.core.cache_formats import FP8, NVFP4, SIXTEEN_BIT, CacheFormat
 from glm5_sm120_patch.kernels.attention.merge import MOST_SPLITS
 from glm5_sm120_patch.kernels.common.card import Card
 
@@ -23,10 +23,7 @@ class Tile(NamedTuple):
     keys: int
     warps: int
     buffers: int
-    """Tiles of keys in shared memory. With one, other programs must hide the wait for the next.
-
-    4-bit rows also have a decoded tile there. With none, they go to it through registers.
-    """
+    """Tiles of keys in shared memory. With one, other programs must hide the wait for the next."""
     programs: int
     """The most that are worth running on one multiprocessor."""
     registers: int = 255
@@ -52,9 +49,7 @@ class Choice(NamedTuple):
 _16_HEADS = Tile(16, 64, warps=4, buffers=1, programs=2)
 _32_HEADS = Tile(32, 32, warps=4, buffers=1, programs=2)
 _MANY_TOKENS_8_HEADS = Tile(8, 32, warps=2, buffers=1, programs=4, flipped=True)
-_FP8_16_HEADS = Tile(16, 32, warps=4, buffers=2, programs=3, registers=168)
-_NVFP4_8_HEADS = Tile(8, 32, warps=4, buffers=2, programs=2)
-_NVFP4_16_HEADS = _16_HEADS._replace(buffers=0)
+_QUANTISED_16_HEADS = Tile(16, 32, warps=4, buffers=2, programs=3, registers=168)
 
 # By cache and heads.
 TILES = {
@@ -64,11 +59,13 @@ TILES = {
     (FP8, 8): Choice(
         Tile(8, 64, warps=4, buffers=2, programs=1, flipped=True), _MANY_TOKENS_8_HEADS
     ),
-    (FP8, 16): Choice(_FP8_16_HEADS, _16_HEADS, most_heads=1),
-    (FP8, 32): Choice(_FP8_16_HEADS, _32_HEADS),
-    (NVFP4, 8): Choice(_NVFP4_8_HEADS, _MANY_TOKENS_8_HEADS, most_heads=1),
-    (NVFP4, 16): Choice(_NVFP4_8_HEADS, _NVFP4_16_HEADS, most_heads=0.25),
-    (NVFP4, 32): Choice(_NVFP4_16_HEADS, _32_HEADS._replace(buffers=0)),
+    (FP8, 16): Choice(_QUANTISED_16_HEADS, _16_HEADS, most_heads=1),
+    (FP8, 32): Choice(_16_HEADS, _32_HEADS),
+    (NVFP4, 8): Choice(
+        Tile(8, 32, warps=4, buffers=2, programs=2), _MANY_TOKENS_8_HEADS, most_heads=1
+    ),
+    (NVFP4, 16): Choice(_QUANTISED_16_HEADS, _16_HEADS, most_heads=1),
+    (NVFP4, 32): Choice(_16_HEADS, _32_HEADS),
 }
 
 
@@ -109,6 +106,6 @@ def _ceil_div(count: int, size: int) -> int:
 
 
 def _programs_per_multiprocessor(tile: Tile, cache: CacheFormat, card: Card) -> int:
-    key_bytes = tile.keys * (tile.buffers * cache.row_bytes() + 2 * LATENT * (cache is NVFP4))
+    key_bytes = tile.keys * tile.buffers * cache.row_bytes()
     shared = key_bytes + tile.heads * _QUERY_BYTES + _SMALL_BUFFER_BYTES
     return max(1, min(card.multiprocessor_shared_bytes // shared, tile.programs))

@@ -29,12 +29,12 @@ def to_e4m3(values):
 
 
 @triton.jit
-def from_e4m3(codes, GAIN: tl.constexpr = 1.0):
-    """Return GAIN times the fp32 values of e4m3 bytes without a sign, held in wider integers.
+def from_e4m3(codes):
+    """Return the fp32 values of e4m3 bytes without a sign, held in wider integers.
 
-    In an fp16's bits a byte is 2^-8 of its value. One product makes that up and applies GAIN.
+    In an fp16's bits a byte is 2^-8 of its value.
     """
-    return (codes << 7).to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32) * (256.0 * GAIN)
+    return (codes << 7).to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32) * 256.0
 
 
 @triton.constexpr_function
