@@ -39,7 +39,8 @@ def _attention_kernel(
     out, split_out, lse,
     heads, index_count, split_length, scale,
     ROW_STRIDE: tl.constexpr, BLOCK_SIZE: tl.constexpr, BITS: tl.constexpr,
-    HEADS: tl.constexpr, KEYS: tl.constexpr, FLIP: tl.constexpr, USE_PDL: tl.constexpr,
+    HEADS: tl.constexpr, KEYS: tl.constexpr, FLIP: tl.constexpr, LOADS: tl.constexpr,
+    USE_PDL: tl.constexpr,
 ):  # fmt: skip
     """Attend to one split of a token's top-k indices, for one tile of heads.
 
@@ -90,7 +91,7 @@ def _attention_kernel(
 
         live = block < block_count
         rows = cache + block.to(tl.int64) * block_stride + offset.to(tl.int64) * ROW_STRIDE
-        chunks, scales, rope = steps.load_rows(rows, live, BITS, FLIP, q_rope is not None)
+        chunks, scales, rope = steps.load_rows(rows, live, BITS, FLIP, LOADS, q_rope is not None)
         scores = tl.zeros((HEADS, KEYS), tl.float32)
         if q_rope is not None:
             scores = steps.add_rope_scores(scores, rope_query, rope, BITS, FLIP)
@@ -174,7 +175,7 @@ def sparse_mla(
             out, split_out, split_lse,
             heads, indices.shape[1], split_length, float(scale),
             ROW_STRIDE=words.stride(1), BLOCK_SIZE=block_size, BITS=stored.latent_bits,
-            HEADS=tile.heads, KEYS=tile.keys, FLIP=tile.flipped,
+            HEADS=tile.heads, KEYS=tile.keys, FLIP=tile.flipped, LOADS=tile.loads,
             num_warps=tile.warps, num_stages=tile.buffers + 1, maxnreg=tile.registers,
             **gpu.pdl_keywords,
         )  # fmt: skip

@@ -112,20 +112,22 @@ def zero_totals(HEADS: tl.constexpr):
 
 
 @triton.jit
-def load_rows(rows, live, BITS: tl.constexpr, FLIP: tl.constexpr, HAS_ROPE: tl.constexpr):
-    """Load the latents' chunks, with any scales and rope, in the order that was timed as best."""
+def load_rows(
+    rows, live, BITS: tl.constexpr, FLIP: tl.constexpr, ORDER: tl.constexpr, HAS_ROPE: tl.constexpr
+):
+    """Load the latents' chunks, and any scales and rope."""
     chunks, scales, rope = (), (1.0,), 0
-    if HAS_ROPE and FLIP:
-        rope = _load_rope(rows, live, BITS, FLIP)
-    if BITS == 4:
-        scale_words = _gather(rows + _NVFP4_SCALES, tl.arange(0, 16), live, FLIP)
-        scales = (nvfp4_rows.spread_scales(scale_words),)
-    elif BITS == 8:
-        scales = _load_scales((rows + _FP8_SCALES).to(tl.pointer_type(tl.float32)), live, FLIP)
-    for chunk in tl.static_range(_PARTS * BITS // 16):
-        chunks += (_gather(rows, _columns(chunk, _CHUNK, BITS), live, FLIP),)
-    if HAS_ROPE and not FLIP:
-        rope = _load_rope(rows, live, BITS, FLIP)
+    for i in tl.static_range(3):
+        if ORDER[i] == "latents":
+            for chunk in tl.static_range(_PARTS * BITS // 16):
+                chunks += (_gather(rows, _columns(chunk, _CHUNK, BITS), live, FLIP),)
+        elif ORDER[i] == "scales" and BITS == 8:
+            scales = _load_scales((rows + _FP8_SCALES).to(tl.pointer_type(tl.float32)), live, FLIP)
+        elif ORDER[i] == "scales" and BITS == 4:
+            scale_words = _gather(rows + _NVFP4_SCALES, tl.arange(0, 16), live, FLIP)
+            scales = (nvfp4_rows.spread_scales(scale_words),)
+        elif ORDER[i] == "rope" and HAS_ROPE:
+            rope = _load_rope(rows, live, BITS, FLIP)
     return chunks, scales, rope
 
 

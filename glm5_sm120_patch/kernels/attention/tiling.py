@@ -28,6 +28,8 @@ class Tile(NamedTuple):
     """The most that are worth running on one multiprocessor."""
     registers: int = 255
     flipped: bool = False
+    loads: tuple[str, str, str] = ("scales", "latents", "rope")
+    """The order in which a row's parts are asked for. Time it with a block table."""
 
 
 class Tiling(NamedTuple):
@@ -46,26 +48,27 @@ class Choice(NamedTuple):
     """A small batch has up to this many heads for each multiprocessor, over all its tokens."""
 
 
+_ROPE_FIRST = ("rope", "scales", "latents")
+_LATENTS_FIRST = ("latents", "scales", "rope")
 _16_HEADS = Tile(16, 64, warps=4, buffers=1, programs=2)
 _32_HEADS = Tile(32, 32, warps=4, buffers=1, programs=2)
-_MANY_TOKENS_8_HEADS = Tile(8, 32, warps=2, buffers=1, programs=4, flipped=True)
-_QUANTISED_16_HEADS = Tile(16, 32, warps=4, buffers=2, programs=3, registers=168)
+_MANY_TOKENS_8_HEADS = Tile(8, 32, warps=2, buffers=1, programs=4, flipped=True, loads=_ROPE_FIRST)
+_FP8_8_HEADS = Tile(8, 64, warps=4, buffers=2, programs=1, flipped=True, loads=_LATENTS_FIRST)
+_FEW_TOKENS_16_HEADS = Tile(16, 32, warps=4, buffers=2, programs=3, registers=168)
+_NVFP4_8_HEADS = Tile(8, 32, warps=4, buffers=2, programs=2, loads=_ROPE_FIRST)
+_NVFP4_16_HEADS = _16_HEADS._replace(loads=_ROPE_FIRST)
 
 # By cache and heads.
 TILES = {
     (SIXTEEN_BIT, 8): Choice(Tile(8, 32, warps=4, buffers=2, programs=1), _MANY_TOKENS_8_HEADS),
     (SIXTEEN_BIT, 16): Choice(_16_HEADS, _16_HEADS),
     (SIXTEEN_BIT, 32): Choice(_16_HEADS, _32_HEADS),
-    (FP8, 8): Choice(
-        Tile(8, 64, warps=4, buffers=2, programs=1, flipped=True), _MANY_TOKENS_8_HEADS
-    ),
-    (FP8, 16): Choice(_QUANTISED_16_HEADS, _16_HEADS, most_heads=1),
+    (FP8, 8): Choice(_FP8_8_HEADS, _MANY_TOKENS_8_HEADS),
+    (FP8, 16): Choice(_FEW_TOKENS_16_HEADS, _16_HEADS, most_heads=1),
     (FP8, 32): Choice(_16_HEADS, _32_HEADS),
-    (NVFP4, 8): Choice(
-        Tile(8, 32, warps=4, buffers=2, programs=2), _MANY_TOKENS_8_HEADS, most_heads=1
-    ),
-    (NVFP4, 16): Choice(_QUANTISED_16_HEADS, _16_HEADS, most_heads=1),
-    (NVFP4, 32): Choice(_16_HEADS, _32_HEADS),
+    (NVFP4, 8): Choice(_NVFP4_8_HEADS, _MANY_TOKENS_8_HEADS, most_heads=1),
+    (NVFP4, 16): Choice(_FEW_TOKENS_16_HEADS, _NVFP4_16_HEADS, most_heads=1),
+    (NVFP4, 32): Choice(_NVFP4_16_HEADS, _32_HEADS),
 }
 
 
