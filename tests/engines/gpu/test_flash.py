@@ -3,9 +3,7 @@
 Two stages share one card if there is no other.
 """
 
-import functools
 import time
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -16,11 +14,10 @@ from harness.agreement import (
     ROUNDING_LIMIT,
     SHARE_OF_DENSE_LIMIT,
     SPLIT_LIMIT,
-    Judge,
     split_distance,
 )
+from harness.engine.pool import Pool
 from harness.engine.scenario import mtp
-from harness.models import checkpoint
 
 pytestmark = pytest.mark.gpu
 
@@ -65,15 +62,12 @@ def on_engines(*names):
     return pytest.mark.parametrize("engine", names, indirect=True)
 
 
-@pytest.fixture(scope="module")
-def play(request, tmp_path_factory, output_folder):
-    """Returns an engine's results by its name. Those of the selected tests run side by side."""
+class ServedPool(Pool):
+    """Starts each engine as `vllm serve`, with a process for each stage."""
 
-    def run(name, folder):
-        scenario = SCENARIOS[name]
-        written = checkpoint.write(scenario.model, folder)
-        result = SimpleNamespace(checkpoint=written)
-        with ranks_on_gpus.started(scenario, written, output_folder / name) as server:
+    def play(self, scenario, model, folder):
+        result = SimpleNamespace()
+        with ranks_on_gpus.started(scenario, model, folder) as server:
             connection = server.connection()
             if scenario.chats:
                 result.answer = connection.chat(scenario.chats["image"])
@@ -83,32 +77,25 @@ def play(request, tmp_path_factory, output_folder):
             result.workers = server.workers()
         return result
 
-    @functools.cache
-    def start(name):
-        return threads.submit(run, name, tmp_path_factory.mktemp("model"))
 
-    @functools.cache
-    def judged(name):
-        result = start(name).result()
-        result.judge, result.dense_judge = (
-            Judge(result.checkpoint, OURS.device, sparse) for sparse in (True, False)
-        )
-        return result
-
-    with ThreadPoolExecutor(gpu.engines_at_once()) as threads:
-        for item in request.session.items:
-            if item.module is request.module:
-                start(item.callspec.params["engine"])
-        yield judged
+@pytest.fixture(scope="module")
+def pool(request, tmp_path_factory, output_folder):
+    models = tmp_path_factory.mktemp("models")
+    pool = ServedPool(SCENARIOS, models, output_folder, gpu.engines_at_once())
+    for item in request.session.items:
+        if item.module is request.module:
+            pool.start(item.callspec.params["engine"])
+    return pool
 
 
 @pytest.fixture
-def engine(request, play):
-    return play(request.param)
+def engine(request, pool):
+    return pool.wait_for(request.param)
 
 
 def distances(engine, measured):
-    ours, dense = (j.distances(engine.completions) for j in (engine.judge, engine.dense_judge))
+    completions = engine.outcome.completions
+    ours, dense = (j.distances(completions) for j in (engine.judge, engine.dense_judge))
     measured(distances=ours, distances_from_dense=dense)
     return ours, dense
 
@@ -127,15 +114,17 @@ def test_rounded_activations_still_follow_the_sparse_reference(engine, measured)
 
 
 @on_engines("flash-stages")
-def test_two_stages_replay_graphs_and_agree_with_one(engine, play, measured):
-    distance = split_distance(engine.completions, play("flash-int4").completions, MODEL.top_k)
+def test_two_stages_replay_graphs_and_agree_with_one(engine, pool, measured):
+    two, one = engine.outcome, pool.wait_for("flash-int4").outcome
+    distance = split_distance(two.completions, one.completions, MODEL.top_k)
     measured(from_one_stage=distance)
     assert distance < SPLIT_LIMIT
-    assert [worker.graph_replays > 0 for worker in engine.workers] == [True, True]
+    assert [worker.graph_replays > 0 for worker in two.workers] == [True, True]
 
 
 @on_engines("flash-image")
 def test_the_reply_to_an_image_is_transformers_for_that_image_alone(engine, measured):
-    own, other = (images.distance(engine, engine.answer, p) for p in (PICTURE, ANOTHER_PICTURE))
+    answer = engine.outcome.answer
+    own, other = (images.distance(engine, answer, p) for p in (PICTURE, ANOTHER_PICTURE))
     measured(distance=own, for_another_image=other)
     assert own < ROUNDING_LIMIT["bfloat16"] < other / 5

@@ -66,6 +66,9 @@ class Pool:
     def write(self, spec, folder):
         return checkpoint.write(spec, folder)
 
+    def play(self, scenario, model, folder):
+        return runner.run(scenario, model, folder)
+
     def completed(self, scenario, model):
         """The scenario, with whatever it can only be told once its model is written."""
         settings = scenario.engine_args.get("speculative_config", {})
@@ -85,4 +88,4 @@ class Pool:
     def _run(self, name, written):
         model = written.result()
         scenario = self.completed(self.scenarios[name], model)
-        return Run(scenario, model, runner.run(scenario, model, self.results_folder / name))
+        return Run(scenario, model, self.play(scenario, model, self.results_folder / name))
