@@ -2,7 +2,7 @@
 """Decodes the latents of 4-bit rows to bf16, with their groups' scales, in a product's registers.
 
 That is exact: an e2m1 value has two significant bits, an e4m3 scale has four, and bf16 holds eight.
-The latents are two chunks of 64 words. Chunk c has the groups whose scale is byte c of its word.
+The latents are two chunks of 64 words. Each word of scales has a byte for a group of either chunk.
 """
 
 import triton

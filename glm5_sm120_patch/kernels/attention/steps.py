@@ -31,10 +31,10 @@ _HALF_GAIN = tl.constexpr(2.0**60)
 
 @triton.jit
 def _dot(heads, chunk, total, FLIP: tl.constexpr, PART: tl.constexpr = None, scales=None):
-    """Return total + heads @ chunk, or @ what one PART of the dimensions has in each of its words.
+    """Return total + heads @ chunk, decoding one of the eight PARTs from a quantised chunk.
 
-    That is a byte or, with `scales`, a nibble. The hardware's product is 16 by 8. FLIP puts the
-    heads on its short side.
+    A part is one byte of each word or, with `scales`, one nibble.
+    The hardware's product is 16 by 8. FLIP puts the heads on its short side.
     """
     if FLIP:
         chunk = chunk.T

@@ -29,7 +29,10 @@ class Tile(NamedTuple):
     registers: int = 255
     flipped: bool = False
     loads: tuple[str, str, str] = ("scales", "latents", "rope")
-    """The order in which a row's parts are asked for. Time it with a block table."""
+    """The order in which a row's parts are asked for.
+
+    Time it with a block table, because a server always has one and the best order differs without.
+    """
 
 
 class Tiling(NamedTuple):
