@@ -9,7 +9,7 @@ import triton.language as tl
 
 from glm5_sm120_patch.core import cache_formats
 from glm5_sm120_patch.kernels.ampere import encode
-from glm5_sm120_patch.kernels.common import formats
+from glm5_sm120_patch.kernels.common import compiling, formats
 from glm5_sm120_patch.kernels.common.arguments import expect, launching_on
 from glm5_sm120_patch.kernels.common.rounding import narrow
 
@@ -42,6 +42,7 @@ def pad_heads(values: torch.Tensor, heads: int) -> torch.Tensor:
     return torch.nn.functional.pad(plain, widths).view(values.dtype)
 
 
+@compiling.retried
 @triton.jit(do_not_specialize=["count"])
 def _transform_kernel(queries, stride, encoded_out, scales_out, count, BLOCK: tl.constexpr):
     rows = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)[:, None]

@@ -19,6 +19,7 @@ from glm5_sm120_patch.kernels.ampere.operands import (
 )
 from glm5_sm120_patch.kernels.ampere.pages import write_key
 from glm5_sm120_patch.kernels.ampere.rotary import rotate
+from glm5_sm120_patch.kernels.common import compiling
 from glm5_sm120_patch.kernels.common.arguments import expect, expect_word_aligned, launching_on
 from glm5_sm120_patch.kernels.common.formats import format_of
 from glm5_sm120_patch.kernels.common.rounding import narrow
@@ -128,6 +129,7 @@ def _indexer_arguments(indexer: IndexerKeys | None, tokens: int) -> tuple[object
     )
 
 
+@compiling.retried
 @triton.jit(do_not_specialize_on_alignment=["positions", "slots", "key_slots"])
 def _latents_kernel(
     positions,

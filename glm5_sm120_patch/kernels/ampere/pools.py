@@ -15,6 +15,7 @@ from glm5_sm120_patch.core import cache_formats
 from glm5_sm120_patch.kernels.ampere.hadamard import transform_and_encode
 from glm5_sm120_patch.kernels.ampere.operands import FLOATS, INTEGERS, Destination
 from glm5_sm120_patch.kernels.ampere.pages import write_key
+from glm5_sm120_patch.kernels.common import compiling
 from glm5_sm120_patch.kernels.common.arguments import expect, expect_word_aligned, launching_on
 from glm5_sm120_patch.kernels.common.rounding import narrow
 
@@ -91,6 +92,7 @@ def _pages(cache: torch.Tensor) -> tuple[torch.Tensor, int, int]:
     return cache, cache.stride(0), cache.shape[1]
 
 
+@compiling.retried
 @triton.jit(do_not_specialize_on_alignment=["slots", "is_wanted"])
 def _write_pools_kernel(
     keys, keys_pool_stride, keys_stride,
@@ -114,6 +116,7 @@ def _write_pools_kernel(
         write_key(pages, page_stride, slot, encoded, scale, PAGE_SIZE)
 
 
+@compiling.retried
 @triton.jit(
     do_not_specialize=["tokens"],
     do_not_specialize_on_alignment=["positions", "ring_slots", "slots"],

@@ -12,7 +12,7 @@ from glm5_sm120_patch.core import cache_formats
 from glm5_sm120_patch.kernels.ampere import encode
 from glm5_sm120_patch.kernels.ampere.operands import FLOATS, HALVES, INTEGERS, IndexerQueries
 from glm5_sm120_patch.kernels.ampere.rotary import rotate
-from glm5_sm120_patch.kernels.common import formats
+from glm5_sm120_patch.kernels.common import compiling, formats
 from glm5_sm120_patch.kernels.common.arguments import expect, expect_int32_offsets, launching_on
 from glm5_sm120_patch.kernels.common.card import card_for
 from glm5_sm120_patch.kernels.common.rounding import narrow
@@ -71,6 +71,7 @@ def prepare_queries(
     return rotated, None if index_bytes is None else index_bytes.view(formats.E4M3), weights
 
 
+@compiling.retried
 @triton.jit(do_not_specialize_on_alignment=["positions"])
 def _queries_kernel(
     positions,

@@ -15,7 +15,7 @@ from glm5_sm120_patch.kernels.attention.indices import (
 )
 from glm5_sm120_patch.kernels.attention.merge import merge_splits
 from glm5_sm120_patch.kernels.attention.tiling import choose_tiling
-from glm5_sm120_patch.kernels.common import arguments, card
+from glm5_sm120_patch.kernels.common import arguments, card, compiling
 from glm5_sm120_patch.kernels.common.formats import format_of
 
 _LATENT = tl.constexpr(cache_formats.LATENT)
@@ -24,6 +24,7 @@ _LOG2_E = tl.constexpr(1.4426950408889634)
 _LOWEST = tl.constexpr(-3e38)  # finite, so that a row with no key never computes inf - inf
 
 
+@compiling.retried
 @triton.jit(
     do_not_specialize=[
         *("indices", "indices_stride", "scratch", "index_count", "split_length", "heads", "lse"),

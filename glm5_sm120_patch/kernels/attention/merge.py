@@ -6,6 +6,7 @@ import triton.language as tl
 from triton.language.extra.cuda import gdc_wait
 
 from glm5_sm120_patch.core import cache_formats
+from glm5_sm120_patch.kernels.common import compiling
 from glm5_sm120_patch.kernels.common.card import Card
 from glm5_sm120_patch.kernels.common.rounding import narrow
 
@@ -13,6 +14,7 @@ MOST_SPLITS = 64
 _LATENT = tl.constexpr(cache_formats.LATENT)
 
 
+@compiling.retried
 @triton.jit(do_not_specialize=["splits"])
 def _merge_kernel(
     split_out,

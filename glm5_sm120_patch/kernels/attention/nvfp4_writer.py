@@ -7,7 +7,7 @@ import triton.language as tl
 from triton.language.extra.cuda import gdc_wait
 
 from glm5_sm120_patch.core import cache_formats
-from glm5_sm120_patch.kernels.common import card, nvfp4
+from glm5_sm120_patch.kernels.common import card, compiling, nvfp4
 from glm5_sm120_patch.kernels.common.arguments import expect, launching_on
 from glm5_sm120_patch.kernels.common.e4m3 import from_e4m3, to_e4m3
 
@@ -54,6 +54,7 @@ def write_nvfp4_rows(
         )  # fmt: skip
 
 
+@compiling.retried
 @triton.jit(do_not_specialize=["block_count", "slots"])
 def _write_kernel(
     latent, latent_stride, rope, rope_stride, norm_weight, latent_scale,

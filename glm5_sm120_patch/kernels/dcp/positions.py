@@ -12,6 +12,7 @@ import torch
 import triton
 import triton.language as tl
 
+from glm5_sm120_patch.kernels.common import compiling
 from glm5_sm120_patch.kernels.common.arguments import expect, launching_on
 
 _BLOCK = 1024
@@ -23,6 +24,7 @@ class Shard(NamedTuple):
     interleave: int = 1
 
 
+@compiling.retried
 @triton.jit(do_not_specialize=["positions", "stride", "count", "rank"])
 def _own_positions_kernel(
     positions, stride, out, count, rank,

@@ -10,12 +10,13 @@ import torch
 import triton
 import triton.language as tl
 
-from glm5_sm120_patch.kernels.common import selection, tiles
+from glm5_sm120_patch.kernels.common import compiling, selection, tiles
 from glm5_sm120_patch.kernels.common.arguments import expect, launching_on
 
 _DEPTH, _MOST_LANES = 32, 1024
 
 
+@compiling.retried
 @triton.jit(do_not_specialize=["candidates", "rank_stride", "ranks", "out", "out_stride", "k"])
 def _global_topk_kernel(
     candidates, rank_stride, ranks, out, out_stride, k,

@@ -6,6 +6,7 @@ import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents
 
 from glm5_sm120_patch.core.ggml_types import GROUP
+from glm5_sm120_patch.kernels.common import compiling
 from glm5_sm120_patch.kernels.common.arguments import expect, launching_on
 from glm5_sm120_patch.kernels.common.card import INTERPRETED, card_for
 from glm5_sm120_patch.kernels.common.rounding import narrow
@@ -28,6 +29,7 @@ def _sum_of_slices(sums):
     return tl.sum(even + odd, 2)
 
 
+@compiling.retried
 @triton.jit(do_not_specialize=["tokens", "rows", "groups", "row_groups", "x_stride"])
 def _linear_kernel(
     x,
@@ -67,6 +69,7 @@ def _linear_kernel(
     tl.store(out + token[None, :] * rows + row[:, None], result, is_result)
 
 
+@compiling.retried
 @triton.jit(do_not_specialize=["first_row", "rows", "groups", "row_groups"])
 def _decode_kernel(
     data,

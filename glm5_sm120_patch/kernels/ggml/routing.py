@@ -4,6 +4,7 @@ import torch
 import triton
 import triton.language as tl
 
+from glm5_sm120_patch.kernels.common import compiling
 from glm5_sm120_patch.kernels.common.card import card_for
 from glm5_sm120_patch.kernels.ggml.instructions import after_earlier_kernels
 
@@ -17,6 +18,7 @@ def is_expert(expert, experts):
     return (expert >= 0) & (expert < experts)
 
 
+@compiling.retried
 @triton.jit(
     do_not_specialize=["routes", "tile_routes", "tile_count"],
     do_not_specialize_on_alignment=["ids"],

@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 
 from glm5_sm120_patch.core.ggml_types import GROUP
+from glm5_sm120_patch.kernels.common import compiling
 from glm5_sm120_patch.kernels.common.card import card_for
 from glm5_sm120_patch.kernels.common.rounding import narrow
 from glm5_sm120_patch.kernels.ggml import routing, tiling
@@ -15,6 +16,7 @@ from glm5_sm120_patch.kernels.ggml.weight import Weight
 _SUM_COLUMNS = 1024
 
 
+@compiling.retried
 @triton.jit(
     do_not_specialize=[
         "routes_per_row",
@@ -75,6 +77,7 @@ def _expert_kernel(
             )
 
 
+@compiling.retried
 @triton.jit(
     do_not_specialize=["top_k", "experts"], do_not_specialize_on_alignment=["ids", "route_weights"]
 )

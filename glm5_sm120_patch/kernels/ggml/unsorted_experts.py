@@ -6,6 +6,7 @@ import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents
 
 from glm5_sm120_patch.core.ggml_types import GROUP
+from glm5_sm120_patch.kernels.common import compiling
 from glm5_sm120_patch.kernels.common.card import card_for
 from glm5_sm120_patch.kernels.common.rounding import narrow
 from glm5_sm120_patch.kernels.ggml import tiling
@@ -26,6 +27,7 @@ def _one_column(sums):
     return tl.max(sums, 2)
 
 
+@compiling.retried
 @triton.jit(do_not_specialize=[*_SIZES, "x_stride"], do_not_specialize_on_alignment=["ids"])
 def _gate_up_kernel(
     x,
@@ -68,6 +70,7 @@ def _gate_up_kernel(
         tl.store(out + route * rows + row[None, :], result, row[None, :] < rows)
 
 
+@compiling.retried
 @triton.jit(do_not_specialize=_SIZES, do_not_specialize_on_alignment=["ids", "route_weights"])
 def _down_kernel(
     x,

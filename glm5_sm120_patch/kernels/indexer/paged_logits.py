@@ -7,7 +7,7 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from glm5_sm120_patch.core import settings
 from glm5_sm120_patch.core.cache_formats import INDEXER_DIM, INDEXER_ROW_BYTES
-from glm5_sm120_patch.kernels.common import arguments, e4m3
+from glm5_sm120_patch.kernels.common import arguments, compiling, e4m3
 from glm5_sm120_patch.kernels.common.card import Card, card_for
 from glm5_sm120_patch.kernels.common.formats import E4M3
 
@@ -22,6 +22,7 @@ def _pick(values, lane):
     return tl.sum(tl.where(tl.arange(0, _JOBS) == lane, values, 0))
 
 
+@compiling.retried
 @triton.jit(
     do_not_specialize=[
         *("weights", "weights_stride", "lengths", "lengths_stride", "table", "table_stride"),

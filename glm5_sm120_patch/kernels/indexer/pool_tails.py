@@ -12,6 +12,7 @@ import triton
 import triton.language as tl
 
 from glm5_sm120_patch.core.cache_formats import INDEXER_DIM
+from glm5_sm120_patch.kernels.common import compiling
 from glm5_sm120_patch.kernels.common.arguments import expect, launching_on
 
 _DIM = tl.constexpr(INDEXER_DIM)
@@ -33,6 +34,7 @@ def pool_members(
     return torch.where(is_in_chunk[..., None], values[source.clamp(min=0)], from_tail)
 
 
+@compiling.retried
 @triton.jit(do_not_specialize=["keys", "gates", "slots", "tokens"])
 def _keep_tails_kernel(
     tails, block_stride, plane_stride, row_stride, keys, key_stride, gates, gate_stride,

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 
 from glm5_sm120_patch.core.cache_formats import INDEXER_DIM
-from glm5_sm120_patch.kernels.common import arguments, e4m3
+from glm5_sm120_patch.kernels.common import arguments, compiling, e4m3
 from glm5_sm120_patch.kernels.common.card import card_for
 from glm5_sm120_patch.kernels.common.formats import E4M3
 
@@ -15,6 +15,7 @@ _WAVES = 32  # programs for each multiprocessor, so that the last wave matters l
 _LARGEST_SIZE_STEP = 1 << 27  # fp32 elements in vLLM's default logits budget
 
 
+@compiling.retried
 @triton.jit(
     do_not_specialize=[
         *("k_scale", "weights", "weights_stride", "starts", "ends"),

@@ -14,7 +14,7 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_wait
 
-from glm5_sm120_patch.kernels.common import selection, tiles
+from glm5_sm120_patch.kernels.common import compiling, selection, tiles
 from glm5_sm120_patch.kernels.common.card import INTERPRETED, Card, card_for
 from glm5_sm120_patch.kernels.indexer import candidates
 
@@ -75,6 +75,7 @@ def _above_every_floor(length, scratch, DEPTH: tl.constexpr, LANES: tl.constexpr
 
 
 # With no alignment known, every load and store has a thread for each lane.
+@compiling.retried
 @triton.jit(
     do_not_specialize=[
         *("logits", "logits_stride", "width", "starts", "ends", "out", "out_stride"),
