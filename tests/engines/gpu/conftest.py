@@ -36,6 +36,21 @@ def gpu_engines(request, tmp_path_factory, output_folder):
     return pool
 
 
+@pytest.fixture(scope="module")
+def start_pool(request, tmp_path_factory, output_folder):
+    """Call it to start, side by side, the engines that a module's selected tests name."""
+
+    def start(kind, scenarios):
+        models = tmp_path_factory.mktemp("models")
+        pool = kind(scenarios, models, output_folder, gpu.engines_at_once())
+        for item in request.session.items:
+            if item.module is request.module:
+                pool.start(item.callspec.params["engine"])
+        return pool
+
+    return start
+
+
 @pytest.fixture
 def engine(request, gpu_engines):
     return gpu_engines.wait_for(request.param)

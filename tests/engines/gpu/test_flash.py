@@ -9,7 +9,7 @@ from types import SimpleNamespace
 
 import pytest
 from engines.gpu.scenarios import BF16, DENSE_ATTENTION, FLASH, OURS, PROMPTS
-from harness import gpu, images, ranks_on_gpus
+from harness import images, ranks_on_gpus
 from harness.agreement import (
     ROUNDING_LIMIT,
     SHARE_OF_DENSE_LIMIT,
@@ -79,13 +79,8 @@ class ServedPool(Pool):
 
 
 @pytest.fixture(scope="module")
-def pool(request, tmp_path_factory, output_folder):
-    models = tmp_path_factory.mktemp("models")
-    pool = ServedPool(SCENARIOS, models, output_folder, gpu.engines_at_once())
-    for item in request.session.items:
-        if item.module is request.module:
-            pool.start(item.callspec.params["engine"])
-    return pool
+def pool(start_pool):
+    return start_pool(ServedPool, SCENARIOS)
 
 
 @pytest.fixture

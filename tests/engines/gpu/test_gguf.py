@@ -3,7 +3,6 @@
 import pytest
 from engines import gguf_checks
 from engines.gguf_scenarios import ON_GPU
-from harness import gpu
 from harness.agreement import ROUNDING_LIMIT, SHARE_OF_DENSE_LIMIT
 from harness.engine.outcome import DECODE_KERNELS
 from harness.gguf_models.engines import GgufPool
@@ -19,13 +18,8 @@ def on_engines(*names):
 
 
 @pytest.fixture(scope="module")
-def engines(request, tmp_path_factory, output_folder):
-    models = tmp_path_factory.mktemp("gguf-models")
-    pool = GgufPool(ON_GPU, models, output_folder, gpu.engines_at_once())
-    for item in request.session.items:
-        if item.module is request.module:
-            pool.start(item.callspec.params["engine"])
-    return pool
+def engines(start_pool):
+    return start_pool(GgufPool, ON_GPU)
 
 
 @pytest.fixture
