@@ -81,13 +81,13 @@ def load_query(starts, is_head, BITS: tl.constexpr):
     for chunk in tl.static_range(_PARTS * _CHUNK // WIDTH):
         elements = starts + _columns(chunk, WIDTH, BITS)[None, :]
         query = tl.load(elements, is_head, 0.0, eviction_policy=ONCE)
-        if BITS == 4:
+        if BITS < 16:
             even, odd = _even_and_odd(narrow(query.to(tl.float32) * _HALF_GAIN, tl.bfloat16))
+        if BITS == 4:
             first, third = _even_and_odd(even)
             second, fourth = _even_and_odd(odd)
             parts += (first, second, third, fourth)
         elif BITS == 8:
-            even, odd = _even_and_odd(narrow(query.to(tl.float32) * _HALF_GAIN, tl.bfloat16))
             parts += (even, odd)
         else:
             parts += (query,)
