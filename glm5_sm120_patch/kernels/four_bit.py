@@ -7,7 +7,12 @@ are another tensor, which may come long before or after.
 import torch
 from torch import Tensor
 
-from glm5_sm120_patch.kernels.quantised.bit_fields import code_planes, e2m1_plane, fields_of
+from glm5_sm120_patch.kernels.quantised.bit_fields import (
+    code_planes,
+    e2m1_plane,
+    fields_of,
+    pair_plane,
+)
 from glm5_sm120_patch.kernels.quantised.weight import Weight, scale_dtype
 
 VALUES_PER_SCALE = {"NVFP4": 16, "MXFP4": 32, "INT4_32": 32, "INT4_128": 128, "Q4_0": 32}
@@ -15,10 +20,10 @@ VALUES_PER_SCALE = {"NVFP4": 16, "MXFP4": 32, "INT4_32": 32, "INT4_128": 128, "Q
 
 def fill_codes(weight: Weight, codes: Tensor, first_row: int = 0) -> None:
     def plane_of(rows: Tensor) -> Tensor:
-        if weight.type_name == "MXFP4":
-            return rows
         nibbles = fields_of(rows, 4)
-        return e2m1_plane(nibbles) if weight.type_name == "NVFP4" else code_planes(nibbles, 4)[0]
+        if weight.type_name == "Q4_0":
+            return code_planes(nibbles, 4)[0]
+        return (e2m1_plane if weight.type_name.endswith("FP4") else pair_plane)(nibbles)
 
     weight.fill(lambda rows: [plane_of(rows), None], codes.view(torch.uint8), first_row)
 

@@ -162,6 +162,10 @@ def _iq4_nl(blocks: Tensor) -> list[Tensor]:
     return [_table_codes(blocks[:, -16:]), blocks[:, :-16]]
 
 
+def _mxfp4(blocks: Tensor) -> list[Tensor]:
+    return [e2m1_plane(fields_of(blocks[:, 1:], 4, run=16)), blocks[:, :1]]
+
+
 def _nvfp4(blocks: Tensor) -> list[Tensor]:
     """Return NVFP4's planes. To ggml a scale has no sign, and e4m3's NaN is zero."""
     scales, codes = blocks.split([4, 32], 1)
@@ -251,7 +255,7 @@ _PLANES_OF: dict[str, Callable[[Tensor], list[Tensor]]] = {
     "IQ3_S": _iq3_s,
     "IQ4_NL": _iq4_nl,
     "IQ4_XS": _iq4_xs,
-    "MXFP4": _iq4_nl,
+    "MXFP4": _mxfp4,
     "NVFP4": _nvfp4,
     "TQ1_0": _tq1_0,
     "TQ2_0": _tq2_0,

@@ -12,9 +12,10 @@ from glm5_sm120_patch.checkpoint.quantization import Quantization
 from glm5_sm120_patch.core import host, settings, vllm_traits
 from glm5_sm120_patch.core.errors import Refusal
 from glm5_sm120_patch.models.spec import ModelSpec
-from glm5_sm120_patch.planning import driver, limits, nvcc
+from glm5_sm120_patch.planning import driver, limits, nvcc, offload
 
 FEATURE = "our 4-bit kernels"
+OFFLOADING = "only with them do offloaded experts follow the traffic"
 _CHOICES = ("auto", "ours", "vllm")
 _SAMPLED_SHARDS = 4
 
@@ -35,6 +36,8 @@ def why_ours(spec: ModelSpec, vllm_config: Any, sm: int) -> str | None:
     kernels = vllm_config.kernel_config
     if obstacle or {kernels.moe_backend, kernels.linear_backend} != {"auto"}:
         return None
+    if offload.asked_gib(vllm_config):
+        return OFFLOADING
     try:
         driver.check_marlin(spec, vllm_config, sm)
     except Refusal:
@@ -44,6 +47,10 @@ def why_ours(spec: ModelSpec, vllm_config: Any, sm: int) -> str | None:
     if weights.has_nvfp4 and _has_unequal_scales(vllm_config):
         return "vLLM's would give fused matrices one global scale"
     return None
+
+
+def can_take(weights: Quantization) -> bool:
+    return weights.is_read_by_us and not why_unavailable()
 
 
 def is_asked_for(weights: Quantization) -> bool:
@@ -63,7 +70,7 @@ def describe(spec: ModelSpec, reason: object) -> str | None:
     """Say whose kernels a plan gives these weights, if there was a choice."""
     if reason:
         return f"Our kernels multiply the 4-bit weights, since {reason}."
-    if Quantization.of(spec).is_read_by_us and not why_unavailable():
+    if can_take(Quantization.of(spec)):
         return f"vLLM's kernels multiply the 4-bit weights. {settings.FOUR_BIT}=ours chooses ours."
     return None
 

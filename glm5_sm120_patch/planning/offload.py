@@ -1,4 +1,4 @@
-"""Refuses a --cpu-offload-gb that a node cannot hold. Pinned memory is never swapped out."""
+"""What --cpu-offload-gb means for an engine, and whether its nodes can hold that."""
 
 from typing import Any
 
@@ -9,6 +9,7 @@ from glm5_sm120_patch.core.errors import Refusal
 from glm5_sm120_patch.models import tensors
 from glm5_sm120_patch.shim.plan import Plan
 
+FEATURE = "offloaded experts"
 _GIB = 1 << 30
 _SPARE_GIB = 1  # for each rank, which has yet to load and compile
 
@@ -16,6 +17,14 @@ _SPARE_GIB = 1  # for each rank, which has yet to load and compile
 def asked_gib(vllm_config: Any) -> float:
     offload = getattr(vllm_config, "offload_config", None)  # from vLLM 0.17
     return float((offload.uva if offload else vllm_config.cache_config).cpu_offload_gb)
+
+
+def step_tokens(usual: int) -> int:
+    """Raise vLLM's default step, since each step of a prompt copies every absent expert once.
+
+    Small cards, for which it is below 8,192, have no room for the largest.
+    """
+    return max(usual, 16_384) if usual >= 8192 else 8192
 
 
 def check_gpu(sm: int, gib: float) -> None:
@@ -26,7 +35,7 @@ def check_gpu(sm: int, gib: float) -> None:
 
 
 def check_node(plan: Plan, vllm_config: Any, ranks: int, nodes: int) -> None:
-    """Compare what this node's ranks will pin with the memory that it has now."""
+    """Compare what this node's ranks will pin with its free memory. Nothing pinned is swapped."""
     if not (asked := asked_gib(vllm_config)):
         return
     here = ranks // nodes

@@ -51,6 +51,8 @@ def make_plan(vllm_config: Any, sm: int) -> Plan:
     requested = vllm_config.cache_config.cache_dtype
     cache = cache_format.choose(requested, spec.dtype, sm, spec.why_no_fp8_cache())
     launch = launches.current.get()
+    if offload.asked_gib(vllm_config) and (launch or reason):
+        features.append(offload)
     return Plan(
         sm=sm,
         kv_cache_dtype=cache,

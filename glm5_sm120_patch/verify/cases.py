@@ -13,7 +13,15 @@ from glm5_sm120_patch.kernels.attention.nvfp4_writer import write_nvfp4_rows
 from glm5_sm120_patch.kernels.attention.tiling import TILES
 from glm5_sm120_patch.kernels.common import card
 from glm5_sm120_patch.kernels.prepare import hadamard, latents, pools, queries
-from glm5_sm120_patch.verify import accuracy, dense_cases, formats, gguf_cases, reference, samples
+from glm5_sm120_patch.verify import (
+    accuracy,
+    dense_cases,
+    formats,
+    gguf_cases,
+    offload_case,
+    reference,
+    samples,
+)
 from glm5_sm120_patch.verify.dcp_case import ShardedCase
 from glm5_sm120_patch.verify.dense_cases import DenseCase
 from glm5_sm120_patch.verify.gguf_cases import GgufCase
@@ -264,7 +272,7 @@ def _case(
 
 _FAMILIES = (
     *(_attention_cases, _indexer_cases, _prepare_cases, _pooling_cases),
-    *(dense_cases.all_cases, gguf_cases.all_cases),
+    *(dense_cases.all_cases, gguf_cases.all_cases, offload_case.all_cases),
 )
 _LISTED = [each for family in _FAMILIES for each in family()]
 ALL = {name: case for name, _, case in _LISTED}

@@ -26,7 +26,11 @@ TARGETS = {
     8: {1: (77, 55), 4: (115, 90), 32: (355, 290), PROMPT: (8900, 7000)},
     4: {1: (98, 75), 4: (168, 135), 32: (545, 460), PROMPT: (13_000, 10_500)},
 }
-SHARING = {"index_topk_freq": 4, "index_skip_topk_offset": 3}  # GLM-5.3's
+WHOLE = {
+    # It sizes its cache and captures its graphs as a server does, so its memory profile is one's.
+    "GLM-5": {"kv_cache_memory_bytes": None, "gpu_memory_utilization": 0.95, "max_num_seqs": 1024},
+    "GLM-5.3": {"hf_overrides": {"index_topk_freq": 4, "index_skip_topk_offset": 3}},
+}
 
 
 class Engine(side_by_side.Engine):
@@ -34,15 +38,14 @@ class Engine(side_by_side.Engine):
         os.environ["GLM5_SM120_FUSED_LAYER"] = "on" if is_fused else "off"
         os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # so that the worker poses too
         pose.on_gpu(120)
-        started = time.monotonic()
+        started, self._loads = time.monotonic(), side_by_side.timed_loads()
         super().__init__(
             str(path),
             "fp8_ds_mla",
             load_format="auto",
             max_model_len=CONTEXT + 512,
             worker_extension_cls="worker_probes.Probes",
-            kv_cache_memory_bytes=36 * (decoded_context + 512) * 800 * layers,
-            **arguments,
+            **{"kv_cache_memory_bytes": 36 * (decoded_context + 512) * 800 * layers} | arguments,
         )
         self._layers, self._start_up = layers, time.monotonic() - started
         self._ask("spread_routes")
@@ -50,7 +53,8 @@ class Engine(side_by_side.Engine):
         self.seconds(self._cached[:1], 4)
 
     def start_up(self, _):
-        return self._start_up
+        seconds = {"start_up_s": round(self._start_up), "load_s": round(sum(self._loads), 1)}
+        return seconds | self._ask("costs_of_loading")
 
     def layer(self, batch):
         """The launches of the layer whose time is the median, up to the next layer's attention."""
@@ -91,7 +95,7 @@ def write(folder, ranks, layers, dense_layers):
         "intermediate_size": 12_288 // ranks,
         "moe_intermediate_size": 2048 // ranks,
     }
-    tensors = wide.tensors_of(config, "q4-k-experts")
+    tensors = wide.repeated_tensors_of(config, "q4-k-experts")
     return convert.write(Path(folder, f"{ranks}.gguf"), convert.metadata_of(config), tensors)[0]
 
 
@@ -114,13 +118,10 @@ def layer_rows(pipes, rounds, lists_launches):
 
 def whole_rows(path, layers, rounds):
     """Yields the rates of all layers. One engine fills an H100, decoding at half the context."""
-    for (model, overrides), is_fused in itertools.product(
-        {"GLM-5": {}, "GLM-5.3": SHARING}.items(), (True, False)
-    ):
-        engines = {model: build(path, layers, is_fused, CONTEXT // 2, hf_overrides=overrides)}
+    for model, arguments in WHOLE.items():
+        engines = {model: build(path, layers, True, CONTEXT // 2, **arguments)}
         with side_by_side.running(engines) as pipes:
-            row = {"indexers": model, "fused": is_fused}
-            row["start_up"] = round(side_by_side.ask(pipes[model], "start_up", None))
+            row = {"indexers": model} | side_by_side.ask(pipes[model], "start_up", None)
             for batch in (1, 32, PROMPT):
                 rates = side_by_side.in_turn(pipes, rounds, "rate", batch)[model]
                 row[batch] = round(statistics.median(rates), 1)

@@ -15,6 +15,7 @@ from pathlib import Path
 
 from harness import loopback
 from harness.models.spec import ModelSpec
+from wrapt import wrap_function_wrapper
 
 CACHES = ("bfloat16", "fp8_ds_mla")
 OURS, STOCK = "force", "off"  # values of GLM5_SM120_PATCH
@@ -35,15 +36,13 @@ class Engine:
     def __init__(self, folder, cache, load_format="dummy", **arguments):
         from vllm import LLM
 
+        usual = {"max_num_seqs": 32, "max_num_batched_tokens": 8192, "gpu_memory_utilization": 0.1}
         self._llm = LLM(
             folder,
             load_format=load_format,
             skip_tokenizer_init=True,
             kv_cache_dtype=cache,
-            max_num_seqs=32,
-            max_num_batched_tokens=8192,
-            gpu_memory_utilization=0.1,
-            **arguments,
+            **usual | arguments,
         )
         self._random = random.Random(0)
 
@@ -64,6 +63,21 @@ class Engine:
         """Calls one of the worker's probes."""
         (answer,) = self._llm.collective_rpc(method, args=arguments)
         return answer
+
+
+def timed_loads():
+    """Returns a list that gets the seconds of each checked load of weights in this process."""
+    seconds, module = [], "glm5_sm120_patch.patches.engine._checked_load"
+
+    @contextlib.contextmanager
+    def timed(watching, _, args, kwargs):
+        started = time.monotonic()
+        with watching(*args, **kwargs):
+            yield
+        seconds.append(time.monotonic() - started)
+
+    wrap_function_wrapper(module, "CheckedLoad.watching", timed)
+    return seconds
 
 
 @contextlib.contextmanager

@@ -5,11 +5,19 @@ import pytest
 import torch
 
 from glm5_sm120_patch.cli import main
-from glm5_sm120_patch.cli.bench import chart, gguf_shapes, indexer_shapes, measure, shapes
+from glm5_sm120_patch.cli.bench import (
+    chart,
+    gguf_shapes,
+    indexer_shapes,
+    measure,
+    occupancy,
+    shapes,
+)
 from glm5_sm120_patch.cli.bench import command as bench
 from glm5_sm120_patch.verify.samples import Sampler
 
 GPU = {"name": "A <card>", "sm": 90, "compiled_for": 120, "bytes_per_second": 1e12, "l2_bytes": 1}
+GPU |= {"rtx_occupancy": False}
 SMALL_SHAPES = {
     "scattered": lambda: shapes.attention(shapes.FP8, 1, 8, live=40, is_scattered=True),
     "block table": lambda: shapes.attention(shapes.BF16, 1, 8, live=40, has_table=True),
@@ -18,7 +26,8 @@ SMALL_SHAPES = {
     "paged top-k": lambda: indexer_shapes.paged(2, 128, selects=True),
     "prefill top-k": lambda: indexer_shapes.prefill(2, 128, selects=True),
     "linear": lambda: gguf_shapes.linear("Q8_0", 32, 256, 2),
-    "experts": lambda: gguf_shapes.experts("Q8_0", 2),
+    "experts": lambda: gguf_shapes.experts("Q8_0", 2, (2, 256, 256)),
+    "offloaded": lambda: gguf_shapes.offloaded("Q8_0", 2, (3, 256, 256)),
 }
 
 
@@ -33,8 +42,7 @@ def untimed(monkeypatch, device):
     monkeypatch.setattr(measure, "_time_in_graph", lambda calls: (1.0, calls[-1]()))
     monkeypatch.setattr(bench.machine, "describe_gpu", lambda _: dict(GPU))
     monkeypatch.setattr(shapes, "ALL", [indexer_shapes.paged(2, 128)._replace(peers={})])
-    for name, size in {"EXPERTS": 2, "TOP_K": 1, "HIDDEN": 256}.items():
-        monkeypatch.setattr(gguf_shapes, name, size)
+    monkeypatch.setattr(gguf_shapes, "TOP_K", 1)
     yield
     gguf_shapes._layer.cache_clear()
 
@@ -150,3 +158,10 @@ def test_without_a_gpu_it_says_so_and_leaves_no_file(command, tmp_path):
     done = command("bench")
     assert (done.returncode, list(tmp_path.iterdir())) == (2, [])
     assert "no NVIDIA GPU" in done.stderr
+
+
+@pytest.mark.parametrize("multiprocessor", [102_400, 167_936, 233_472])
+def test_padding_lets_as_many_programs_fit_as_on_an_rtx_card(multiprocessor):
+    for shared in range(12_032, 101_377, 128):
+        padded = occupancy.padded(shared, multiprocessor)
+        assert multiprocessor // (padded + 1024) == 102_400 // (shared + 1024), shared

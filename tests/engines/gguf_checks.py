@@ -29,5 +29,4 @@ def chats_stop_at_every_end_of_turn(engine):
 
 def only_some_experts_are_offloaded(worker):
     assert worker.offloaded
-    assert all(".experts." in name for name in worker.offloaded)
-    assert len(worker.offloaded) < 6  # two layers' gate, up and down
+    assert all(".experts." in name and ".host_" in name for name in worker.offloaded)

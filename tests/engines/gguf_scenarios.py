@@ -113,7 +113,7 @@ SCENARIOS = {
         engine_args=BF16 | parallel(pipeline=2) | {"tokenizer": ORIGINAL},
     ),
     # Less than the experts' bytes, and more.
-    "offload": replace(_OFFLOADING, engine_args=BF16 | {"cpu_offload_gb": 0.001}),
+    "offload": replace(_OFFLOADING, engine_args=BF16 | {"cpu_offload_gb": 0.0007}),
     "offload-legacy": replace(
         _OFFLOADING, release=LEGACY_MODEL_CODE, engine_args=BF16 | {"cpu_offload_gb": 0.005}
     ),

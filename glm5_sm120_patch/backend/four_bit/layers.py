@@ -86,7 +86,6 @@ class FourBitExperts(PackedExperts):
 
     def create_weights(self, layer: Any, *args: Any, **kwargs: Any) -> None:
         super().create_weights(layer, *args, **kwargs)
-        self._places = {expert: place for place, expert in enumerate(self.stores[0].experts)}
         for fused in ("w13_", "w2_"):
             _register(layer, self._form, fused, functools.partial(self._load, layer))
 
@@ -101,10 +100,11 @@ class FourBitExperts(PackedExperts):
         expert_id: int,
         return_success: bool = False,
     ) -> bool:
-        if (place := self._places.get(expert_id)) is not None:
-            store = self.stores[_EXPERT_PARTS.index(shard_id)]
-            _store(layer, store, 0, place, self._form, leaf, loaded_weight)
-        return place is not None
+        for store in self.stores[_EXPERT_PARTS.index(shard_id) :: len(_EXPERT_PARTS)]:
+            if (slot := store.slot_of(expert_id)) is not None:
+                _store(layer, store, 0, slot, self._form, leaf, loaded_weight)
+                return True
+        return False
 
 
 def _register(layer: Any, form: Format, fused: str, load: Callable[..., object]) -> None:

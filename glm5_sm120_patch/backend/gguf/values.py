@@ -38,14 +38,15 @@ def fill(header: Header, store: Store, layer: torch.nn.Module) -> None:
     if weight.is_plain:
         weight.matrix().copy_(torch.cat(parts).view(_PLAIN[store.slices[0].tensor.type_name]))
         return
+    experts = store.experts
     if weight.layout.has_global_scale:
         for number, part in enumerate(store.slices):
             scale = _scale_of(header, header.tensors[part.tensor.name])
-            store.global_scales(layer, number).copy_(scale[list(store.experts) or 0, None])
-    if not store.experts:
+            store.global_scales(layer, number).copy_(scale[experts or 0, None])
+    if not experts:
         gguf_blocks.fill(weight, torch.cat(parts) if len(parts) > 1 else parts[0])
     # Experts that are neighbours in the file go together.
-    for _, group in itertools.groupby(enumerate(store.experts), lambda pair: pair[1] - pair[0]):
+    for _, group in itertools.groupby(enumerate(experts), lambda pair: pair[1] - pair[0]):
         (place, number), *rest = group
         gguf_blocks.fill(weight, parts[0][number : number + 1 + len(rest)], first_expert=place)
 

@@ -4,7 +4,8 @@ A sound model has zeros too, and a rank sees only its slice, so `damage` judges 
 """
 
 import contextlib
-from collections.abc import Iterator
+import functools
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -24,6 +25,7 @@ _NOT_FINITE = {
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _BYTES_AT_ONCE = 1 << 27
 _ROWS_OF_A_COLUMN = 32  # enough to tell that it is not zero
+_Places = list[tuple[int | None, int]]
 
 
 class Suspect(NamedTuple):
@@ -39,7 +41,7 @@ class Screen:
     def __init__(self, model: torch.nn.Module, device: torch.device) -> None:
         self._unseen = {layer: name for name, layer in model.named_modules()}
         self._device = device
-        self._flags: list[tuple[str, Any, torch.Tensor]] = []
+        self._flags: list[tuple[str, Callable[[int], _Places], torch.Tensor]] = []
 
     @contextlib.contextmanager
     def before_repacking(self) -> Iterator[None]:
@@ -65,11 +67,11 @@ class Screen:
         for layer in list(self._unseen):
             self._look_at(layer)
         rows = iter(torch.cat([flags for _, _, flags in self._flags]).tolist())
-        for name, layer, flags in self._flags:
+        for name, places, flags in self._flags:
             found = [next(rows) for _ in range(len(flags))]
             counts_zeros = not completeness.may_be_zero(name)
             is_suspect = [(zeros and counts_zeros) or not_finite for zeros, not_finite in found]
-            for expert, place in _places(layer, len(found)) if any(is_suspect) else ():
+            for expert, place in places(len(found)) if any(is_suspect) else ():
                 if is_suspect[place]:
                     yield Suspect(name, expert, is_finite=not found[place][1])
 
@@ -80,18 +82,22 @@ class Screen:
         if "weight" in held and hasattr(layer, "shard_indices"):  # vLLM pads the vocabulary
             held["weight"] = held["weight"][: layer.shard_indices.num_org_elements]
         method = getattr(layer, "quant_method", None)
+        stores: dict[str, Any] = {}
         for store in getattr(method, "stores", ()):
             del held[store.name]
+            weight = store.weight(layer)
+            parts = {f"{store.name}_{n}_scales": each for n, each in enumerate(weight.scales())}
             if getattr(method, "has_codes_apart", False):  # so a hole could miss every scale
-                held[f"{store.name}_weight"] = store.weight(layer).codes()
-            for number, scales in enumerate(store.weight(layer).scales()):
-                held[f"{store.name}_{number}_scales"] = scales
+                parts[f"{store.name}_weight"] = weight.codes()
+            held |= parts
+            stores |= dict.fromkeys(parts, store)
         for leaf, tensor in held.items():
             name = f"{owner}.{leaf}".lstrip(".")
             if tensor.numel() and not tensor.is_meta:
                 pieces = _pieces(as_numbers(name, tensor), _holds_experts(layer))
                 flags = torch.cat([_flags_of(piece.to(self._device)) for piece in pieces])
-                self._flags.append((name, layer, flags))
+                places = functools.partial(_places, layer, stores.get(leaf))
+                self._flags.append((name, places, flags))
 
 
 def as_numbers(name: str, tensor: torch.Tensor) -> torch.Tensor:
@@ -104,10 +110,12 @@ def _holds_experts(layer: Any) -> bool:
     return hasattr(layer, "expert_map")
 
 
-def _places(layer: Any, count: int) -> list[tuple[int | None, int]]:
+def _places(layer: Any, store: Any, count: int) -> _Places:
     """Pair each of a parameter's `count` rows of flags with its expert, or with None."""
     if not _holds_experts(layer):
         return [(None, place) for place in range(count)]
+    if store:
+        return [(expert, place) for place, expert in enumerate(store.experts)]
     is_whole = layer.expert_map is None or count >= len(layer.expert_map)
     places = range(count) if is_whole else layer.expert_map.tolist()
     return [(expert, place) for expert, place in enumerate(places) if 0 <= place < count]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import itertools
 import weakref
@@ -18,6 +19,8 @@ from glm5_sm120_patch.backend.quantised import operators
 from glm5_sm120_patch.backend.quantised.slices import QuantisedTensor, Slice, Store
 from glm5_sm120_patch.core.errors import Refusal
 from glm5_sm120_patch.core.ggml_types import BAND
+from glm5_sm120_patch.kernels.offload.cache import ExpertCache
+from glm5_sm120_patch.kernels.offload.staging import Staging
 from glm5_sm120_patch.kernels.quantised import experts, linear
 from glm5_sm120_patch.kernels.quantised.weight import Weight
 
@@ -70,6 +73,8 @@ class PackedExperts(FusedMoEMethodBase):
         """`tensors` are the stacks of gate, up and down."""
         super().__init__(moe)
         self._tensors = tensors
+        self.offloaded: tuple[Staging, ExpertCache] | None = None
+        """Set if some experts lie in host memory, whose three stores then follow the card's."""
 
     def create_weights(
         self,
@@ -113,8 +118,21 @@ class PackedExperts(FusedMoEMethodBase):
     ) -> torch.Tensor:
         table = layer.place_of_expert
         ids = topk_ids.to(torch.int32) if table is None else table[topk_ids]
-        weights = [store.weight(layer) for store in self.stores]
-        return operators.experts(x, weights, topk_weights.float(), ids, layer.swiglu_limit)
+        with self.serving(ids) as places:
+            shares = topk_weights.float()
+            return operators.experts(x, self.weights(layer), shares, places, layer.swiglu_limit)
+
+    def serving(self, ids: torch.Tensor) -> contextlib.AbstractContextManager[torch.Tensor]:
+        """Yield where these experts are in `weights`."""
+        if not self.offloaded:
+            return contextlib.nullcontext(ids)
+        staging, cache = self.offloaded
+        return staging.serving(cache, ids)
+
+    def weights(self, layer: Any) -> list[Weight]:
+        if self.offloaded:
+            return self.offloaded[1].weights
+        return [store.weight(layer) for store in self.stores]
 
 
 def stores_of(model: torch.nn.Module) -> dict[str, tuple[Any, Store]]:
@@ -138,15 +156,18 @@ class Product(NamedTuple):
 def products_of(model: torch.nn.Module) -> Iterator[Product]:
     for layer, store in stores_of(model).values():
         if store.name == EXPERT_PARAMETERS[0]:
-            yield Product([s.weight(layer) for s in layer.quant_method.stores], layer.swiglu_limit)
-        elif not (store.experts or store.weight(layer).is_plain):
+            yield Product(layer.quant_method.weights(layer), layer.swiglu_limit)
+        elif len(store.weight(layer).shape) == 2 and not store.weight(layer).is_plain:
             yield Product([store.weight(layer)])
 
 
 def warm_up(vllm_config: Any, device: torch.device) -> None:
     """Launch each variant of the products that MODELS can need."""
     products = itertools.chain(*map(products_of, MODELS))
-    distinct = {(p.limit, *((w.type_name, w.shape) for w in p.weights)): p for p in products}
+    distinct = {
+        (p.limit, *((w.type_name, w.shape, w.staged is None) for w in p.weights)): p
+        for p in products
+    }
     model, tokens = vllm_config.model_config, most_tokens(vllm_config)
     for weights, limit in distinct.values():
         # Without UVA, an offloaded weight is on the card only while its layer runs.
@@ -156,6 +177,14 @@ def warm_up(vllm_config: Any, device: torch.device) -> None:
             case [gate, up, down]:
                 top_k = model.hf_text_config.num_experts_per_tok
                 experts.warm_up(gate, up, down, model.dtype, top_k, tokens, limit)
+    for staging, cache in offloaded_layers():
+        with staging.serving(cache, torch.full((1, 1), -1, dtype=torch.int32, device=device)):
+            pass
+
+
+def offloaded_layers() -> list[tuple[Staging, ExpertCache]]:
+    methods = (vars(layer).get("quant_method") for model in MODELS for layer in model.modules())
+    return [m.offloaded for m in methods if isinstance(m, PackedExperts) and m.offloaded]
 
 
 class PackedConfig(QuantizationConfig):

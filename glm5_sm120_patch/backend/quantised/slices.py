@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -41,22 +41,39 @@ class Slice(NamedTuple):
     columns: int
 
 
+def empty_bytes(count: int) -> torch.Tensor:
+    return torch.empty(count, dtype=torch.uint8)
+
+
 class Store:
     """A parameter that holds slices of one type, one below the other. A loader fills it."""
 
     def __init__(
-        self, layer: torch.nn.Module, name: str, slices: list[Slice], experts: Sequence[int] = ()
+        self,
+        layer: torch.nn.Module,
+        name: str,
+        slices: list[Slice],
+        experts: Sequence[int] = (),
+        empty: Callable[[int], torch.Tensor] = empty_bytes,
     ) -> None:
         """`experts` are the checkpoint's numbers for a stack's. A single matrix has none."""
-        self.name, self.slices, self.experts = name, slices, experts
+        self.name, self.slices = name, slices
+        self._slots = {expert: slot for slot, expert in enumerate(experts)}
         stack = (len(experts),) if experts else ()
         self._type_name = slices[0].tensor.type_name
         if kind_of(self._type_name) is PLAIN:  # as vLLM builds a model, its dtype is the default
             self._type_name = PLAIN_NAMES[torch.get_default_dtype()]
         self._shape = (*stack, sum(each.rows for each in slices), slices[0].columns)
-        data = torch.empty(packed_bytes(self._type_name, self._shape), dtype=torch.uint8)
+        data = empty(packed_bytes(self._type_name, self._shape))
         layer.register_parameter(name, torch.nn.Parameter(data, requires_grad=False))
         vars(layer)["_skip_layerwise_reload"] = True  # or vLLM warns that it loaded nothing here
+
+    @property
+    def experts(self) -> list[int]:
+        return list(self._slots)
+
+    def slot_of(self, expert: int) -> int | None:
+        return self._slots.get(expert)
 
     def first_row(self, part: int) -> int:
         return sum(each.rows for each in self.slices[:part])

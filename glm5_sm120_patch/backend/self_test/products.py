@@ -9,6 +9,7 @@ from glm5_sm120_patch.backend.quantised.layers import Product, products_of
 from glm5_sm120_patch.backend.self_test.measures import Step, relative_error
 from glm5_sm120_patch.kernels.quantised import tiling
 from glm5_sm120_patch.verify import quantised
+from glm5_sm120_patch.verify.offload_case import OffloadCase
 from glm5_sm120_patch.verify.samples import Sampler
 
 # Whole blocks of every type, and long enough for the kernel variants that a real layer takes.
@@ -19,7 +20,8 @@ _CLAMP = 0.5  # which these sums often pass, unlike a model's own
 
 def samples_of(model: torch.nn.Module) -> dict[tuple[str, ...], Product]:
     """Pick a product for each type of linear layer, and for each mix of types in experts."""
-    return {tuple(w.type_name for w in each.weights): each for each in products_of(model)}
+    offloaded_last = sorted(products_of(model), key=lambda each: each.weights[0].staged_groups)
+    return {tuple(w.type_name for w in each.weights): each for each in offloaded_last}
 
 
 def measure(
@@ -44,3 +46,13 @@ def measure(
         found = getattr(kernels, name)(*on_device, **limit).cpu().double()
         error = relative_error(found, getattr(quantised, name)(x, *drawn, *routes, **limit))
         yield Step(f"the {source} {kind} in {', '.join(types)}", _LIMIT), error
+
+
+def measure_moves(
+    sample: Product, is_gguf: bool, device: torch.device
+) -> Iterator[tuple[Step, float]]:
+    """Yield the error of a step whose experts are swapped with host memory, or staged from it."""
+    form = quantised.Quantised if is_gguf else quantised.FourBit
+    case = OffloadCase(4, tuple(weight.type_name for weight in sample.weights), form)
+    found, expected = case.launch_on(device)
+    yield Step("the offloaded experts", _LIMIT), relative_error(found.double(), expected)

@@ -71,6 +71,8 @@ class Session:
             for types, sample in products.samples_of(model).items():
                 if self._is_new(types):
                     yield from products.measure(sample, bool(plan.gguf), self._device, dtype)
+                if sample.weights[0].staged is not None and self._is_new(("offloaded",)):
+                    yield from products.measure_moves(sample, bool(plan.gguf), self._device)
 
     def _is_new(self, kind: tuple[object, ...]) -> bool:
         is_new = kind not in self._covered

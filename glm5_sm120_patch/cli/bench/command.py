@@ -1,6 +1,7 @@
 """How fast are the kernels on this GPU, beside whichever peers run on it?"""
 
 import argparse
+import contextlib
 import json
 import time
 from pathlib import Path
@@ -17,23 +18,31 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="FILE.json",
         help="where to write the results, with the chart beside them (default: a new file here)",
     )
+    parser.add_argument(
+        "--rtx-occupancy",
+        action="store_true",
+        help="run only as many of attention's programs at once as an RTX card can",
+    )
 
 
 def run(options: argparse.Namespace) -> results.Report:
     json_file, chart_file = _new_files(options.output)
     software = machine.describe_software()
     found = machine.describe_gpu("Timing needs one; `check --compile-for 120` does not.")
-    from glm5_sm120_patch.cli.bench import measure, shapes
+    from glm5_sm120_patch.cli.bench import measure, occupancy, shapes
 
-    gpu: results.Gpu = {**found, "bytes_per_second": measure.copy_bandwidth()}
+    is_padded = options.rtx_occupancy
+    bandwidth = measure.copy_bandwidth()
+    gpu: results.Gpu = {**found, "bytes_per_second": bandwidth, "rtx_occupancy": is_padded}
     measured: list[results.Measured] = []
     report: results.Report = {"ok": False, "software": software, "gpu": gpu, "shapes": measured}
-    for shape in shapes.ALL:
-        console.progress(len(measured) + 1, len(shapes.ALL), shape.name)
-        measured.append(measure.measure(shape, gpu))
-        report["ok"] = len(measured) == len(shapes.ALL) and all(map(results.is_ok, measured))
-        # After every shape, so that a peer which hangs or crashes loses nothing.
-        json_file.write_text(json.dumps(report, indent=1) + "\n")
+    with occupancy.as_on_rtx() if is_padded else contextlib.nullcontext():
+        for shape in shapes.ALL:
+            console.progress(len(measured) + 1, len(shapes.ALL), shape.name)
+            measured.append(measure.measure(shape, gpu))
+            report["ok"] = len(measured) == len(shapes.ALL) and all(map(results.is_ok, measured))
+            # After every shape, so that a peer which hangs or crashes loses nothing.
+            json_file.write_text(json.dumps(report, indent=1) + "\n")
     chart_file.write_text(chart.draw(report), encoding="utf-8")
     print(f"Wrote {json_file} and {chart_file}. The first holds everything.")
     return report

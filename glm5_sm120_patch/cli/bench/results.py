@@ -7,6 +7,7 @@ from glm5_sm120_patch.cli import machine
 
 class Gpu(machine.Gpu):
     bytes_per_second: float
+    rtx_occupancy: bool
 
 
 class Timing(TypedDict, total=False):
@@ -49,4 +50,4 @@ def headline(report: Report) -> str:
     return (
         f"{gpu['name']}, {gpu['bytes_per_second'] / 1e12:.2f} TB/s; "
         f"ours compiled for SM{gpu['compiled_for']} by Triton {report['software']['triton']}"
-    )
+    ) + ", at an RTX card's occupancy" * gpu["rtx_occupancy"]

@@ -48,7 +48,7 @@ def recommend(setup: ModelOnCards, best: Layout, given: Launch) -> Finding:
         "smaller steps leave more for the cache, though they slow prompts": (
             launch.step_tokens != given.step_tokens
         ),
-        "the cards lack room, though weights in host memory slow every step, and prompts most": (
+        "the cards lack room, though weights in host memory slow every step": (
             launch.offload_gib > given.offload_gib
         ),
         f"it is the best that fits, though it holds only {best.tokens:,} tokens": (
@@ -128,7 +128,7 @@ def _ways_to_fit(setup: ModelOnCards, layout: Layout) -> Iterator[str]:
         yield f"These cards alone hold a checkpoint of up to about {in_gb(0)} GB."
     most = setup.most_offload(launch) or 0
     if setup.sm != SPARK_SM and most > 0 and in_gb(most) > 0:
-        yield f"With offload to this host's memory, a GGUF file may have about {in_gb(most)} GB."
+        yield f"With offload to this host's RAM, a GGUF or 4-bit one may have {in_gb(most)} GB."
     roomy = layouts.search(replace(setup, host_gib=math.inf), cards, launch)
     if roomy and (best := roomy[0].launch).offload_gib:
         ram = f"{math.ceil(fits.host_gib_for(best))} GiB of RAM (--host-memory)"

@@ -15,7 +15,7 @@ from glm5_sm120_patch.core.host import SPARK_SM
 from glm5_sm120_patch.core.workload import exchange_bytes, indexer_budget
 from glm5_sm120_patch.models import tensors
 from glm5_sm120_patch.models.spec import ModelSpec
-from glm5_sm120_patch.planning import cache_format, nvfp4
+from glm5_sm120_patch.planning import cache_format, four_bit, nvfp4, offload
 
 GIB = 1 << 30
 # Allowances for CUDA graphs and communication buffers, and for a usual step's activations.
@@ -105,7 +105,14 @@ class ModelOnCards:
     def step_of(self, launch: Launch) -> int:
         """Give the tokens in a step. vLLM's default is less on small cards, A100s and Sparks."""
         is_small = 0 < self.memory_for(launch) < 70 or self.sm in (80, SPARK_SM)
-        return launch.step_tokens or (SMALL_STEP if is_small else STEP_TOKENS)
+        usual = SMALL_STEP if is_small else STEP_TOKENS
+        is_raised = launch.offload_gib and self.moves_experts
+        return launch.step_tokens or (offload.step_tokens(usual) if is_raised else usual)
+
+    @property
+    def moves_experts(self) -> bool:
+        """Whether offloaded experts would follow the traffic, as on our kernels alone."""
+        return self.is_ours and bool(self.model.gguf or four_bit.can_take(self.model.quantization))
 
     def most_offload(self, launch: Launch) -> float | None:
         """Give the GiB that the host can hold for each rank, if its memory is known."""
@@ -225,6 +232,9 @@ def _calculate(setup: ModelOnCards, weights: WeightBytes, launch: Launch, tp: in
         # vLLM offloads none of a draft.
         offloaded = min(launch.offload_gib * GIB, weights.per_card(layers - drafts, tp))
         held = weights.per_card(layers | _beside_the_layers(number, launch), tp) - offloaded
+        if setup.moves_experts:  # one layer's absent experts are staged on the card
+            routed = [layer for layer in layers - drafts if weights.experts[layer]]
+            held += min(offloaded, weights.experts_per_card(routed, tp)) / max(len(routed), 1)
         heaviest, free = max(heaviest, held), max(usable - held, 0)
         sparse = layers - spec.linear_layers
         keys = len(sparse - spec.shared_layers) * key
@@ -267,7 +277,7 @@ def _calculate(setup: ModelOnCards, weights: WeightBytes, launch: Launch, tp: in
 
 
 def _ceiling(
-    setup: ModelOnCards, weights: WeightBytes, stages: list[set[int]], offload: float, tp: int
+    setup: ModelOnCards, weights: WeightBytes, stages: list[set[int]], on_host: float, tp: int
 ) -> Ceiling | None:
     """Bound one request's speed by the time to read a token's weights, one stage after another."""
     spec = setup.model.spec
@@ -280,7 +290,10 @@ def _ceiling(
         experts = weights.experts_per_card(layers, tp)
         others = weights.per_card(layers, tp) - experts
         read += others + routed * experts
-        fetched += routed * min(offload, experts) + min(max(offload - experts, 0), others)
+        absent = min(on_host, experts)
+        # GLM-5.2's recorded routes miss so much less often than even ones would.
+        misses = 0.2 + 0.5 * absent / experts if setup.moves_experts and experts else 1
+        fetched += routed * absent * misses + min(on_host - absent, others)
     seconds = ((read - fetched) / on_card + fetched / over_link) / 1e9
     if not seconds:  # the files hold none of the layers
         return None

@@ -93,8 +93,7 @@ def _with_each_utilization(setup: ModelOnCards, launch: Launch) -> list[Launch]:
 def _offloaded(setup: ModelOnCards, launch: Launch) -> Layout | None:
     """Offload the fewest GiB of experts that leave a useful context."""
     launch = _with_each_utilization(setup, launch)[:2][-1]
-    # Only a GGUF file's experts are known to run from host memory.
-    can_offload = setup.model.gguf and setup.sm != SPARK_SM
+    can_offload = setup.moves_experts and setup.sm != SPARK_SM
     if launch.offload_gib or not (can_offload and (whole := setup.lay_out(launch))):
         return None
 
@@ -106,6 +105,8 @@ def _offloaded(setup: ModelOnCards, launch: Launch) -> Layout | None:
     most = whole.fit["weights_gib"] * _OFFLOADED_UNSEEN if most is None else most
     sizes = range(int(max(min(most, whole.experts_gib), 0)) + 1)
     reached = min(tokens_with(sizes[-1]), setup.wanted(launch, USEFUL_TOKENS))
+    if reached < setup.wanted(launch, USEFUL_TOKENS) and not launch.step_tokens:
+        return _offloaded(setup, replace(launch, step_tokens=SMALL_STEP))
     if reached < setup.wanted(launch, LEAST_TOKENS):
         return None
     gib = bisect.bisect_left(sizes, reached, key=tokens_with)

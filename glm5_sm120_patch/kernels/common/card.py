@@ -8,6 +8,8 @@ import triton
 
 INTERPRETED: bool = triton.knobs.runtime.interpret
 
+RTX_SHARED_BYTES = 102_400
+"""A multiprocessor's shared memory on SM86, SM89 and SM12x."""
 _SMALLEST_SHARED_BYTES = 101_376
 _SHARED_BYTES = {80: 166_912, 87: 166_912, 90: 232_448, 100: 232_448, 103: 232_448}
 
@@ -42,13 +44,13 @@ def card_for(device: torch.device) -> Card:
 
     That need not be the device's own.
     """
-    card = _physical_card(device)
+    card = physical_card(device)
     override = triton.knobs.runtime.override_arch
     return card._replace(sm=int(override.removeprefix("sm"))) if override else card
 
 
 @functools.cache
-def _physical_card(device: torch.device) -> Card:
+def physical_card(device: torch.device) -> Card:
     if device.type == "cuda":
         found = torch.cuda.get_device_properties(device)
         return Card(
@@ -57,4 +59,4 @@ def _physical_card(device: torch.device) -> Card:
             found.shared_memory_per_multiprocessor,
         )
     # The interpreter runs programs one by one, so few multiprocessors suit it.
-    return Card(120, 2 if INTERPRETED else 188, 102_400)
+    return Card(120, 2 if INTERPRETED else 188, RTX_SHARED_BYTES)

@@ -25,6 +25,17 @@ def code_planes(codes: Tensor, bits: int, high_bits: int = 0) -> list[Tensor]:
     return [bytes_of(codes, bits, run=4), *high]
 
 
-def e2m1_plane(codes: Tensor) -> Tensor:
+def pair_plane(codes: Tensor) -> Tensor:
     """Pack nibbles so that a word's shift and mask give two neighbours, one in each half."""
     return bytes_of(codes.reshape(len(codes), -1, 4, 2).transpose(2, 3), 4)
+
+
+def e2m1_plane(codes: Tensor) -> Tensor:
+    """Pack pairs as `pair_plane` does, with each sign as far from its magnitude as in a bf16.
+
+    From its top bit, a half holds the signs (capitals) and magnitudes `AD dB dd C aaa bbb ccc`.
+    """
+    a, b, c, d = codes.reshape(len(codes), -1, 4, 2).unbind(2)
+    low = c & 7 | (b & 7) << 3 | a << 6
+    high = a >> 2 & 1 | (c & 8) >> 2 | (d & 3) << 2 | (b & 8) << 1 | (d & 12) << 3 | (a & 8) << 4
+    return torch.stack([low, high], -1).flatten(1)

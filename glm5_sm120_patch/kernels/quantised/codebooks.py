@@ -48,8 +48,6 @@ def levels(type_name: str) -> tuple[int, ...]:
         values = [-1, 0, 1, 0] * 2
     elif type_name in ("IQ4_NL", "IQ4_XS"):
         values = list(_library_type("IQ4_NL").kvalues)
-    elif type_name == "MXFP4":  # in halves
-        values = [sign * value for sign in (1, -1) for value in (0, 1, 2, 3, 4, 6, 8, 12)]
     elif type_name.startswith("IQ1"):  # in eighths, with the shift up and then down
         grid = [*_library_type(type_name).grid_map, 0]
         values = [8 * value + shift for shift in (1, -1) for value in grid]

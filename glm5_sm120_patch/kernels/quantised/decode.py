@@ -2,92 +2,37 @@
 
 One thread decodes a whole group, so it works out each scale once. Most types first become a byte
 for each weight, four to a word, and then share the step from bytes to floats.
-
-Tensors here widen by `tl.interleave` and never by broadcasting. A broadcast leaves one value with
-two layouts, and Triton then decodes in a layout of its own, many times over.
 """
 
 import triton
 import triton.language as tl
 
-from glm5_sm120_patch.core.ggml_types import BAND, GROUP, STEP, SUPERBLOCK
-from glm5_sm120_patch.kernels.quantised import codebooks
+from glm5_sm120_patch.kernels.common.formats import narrow
+from glm5_sm120_patch.kernels.quantised import codebooks, decode_pairs
 from glm5_sm120_patch.kernels.quantised.instructions import (
     halves,
     in_register,
     load,
     permute,
+    widen,
 )
+from glm5_sm120_patch.kernels.quantised.planes import PER_SUPERBLOCK
+from glm5_sm120_patch.kernels.quantised.widening import repeated, shifted
 
-_BAND = tl.constexpr(BAND)
-_PER_STEP = tl.constexpr(STEP // GROUP)
-_PER_SUPERBLOCK = tl.constexpr(SUPERBLOCK // GROUP)
 _BYTE_UNIT = tl.constexpr(2.0**24)
 _LEVEL_OFFSET = tl.constexpr(codebooks.LEVEL_OFFSET)
 
 
 @triton.jit
-def read(data, groups, row, group, row_groups, LAYOUT: tl.constexpr):
-    """Load each plane's words for `[n, 1]` groups. `row` counts through all of a stack's rows."""
-    is_live = group < row_groups
-    row, group = row.to(tl.uint32), group.to(tl.uint32)
-    if LAYOUT.is_banded:
-        band, within = row // _BAND * _BAND * row_groups, row % _BAND
-        unit = band + (group // _PER_STEP * _BAND + within) * _PER_STEP + group % _PER_STEP
-        superblock = band // _PER_SUPERBLOCK + group // _PER_SUPERBLOCK * _BAND + within
-    else:
-        unit = row * row_groups + group
-        superblock = unit // _PER_SUPERBLOCK
-    start, planes = data + LAYOUT.codebook_bytes, ()
-    for i in tl.static_range(len(LAYOUT.group_planes)):
-        planes += _pieces(start, unit, LAYOUT.group_planes[i], is_live)
-        start += groups.to(tl.int64) * LAYOUT.group_planes[i]
-    for i in tl.static_range(len(LAYOUT.superblock_planes)):
-        planes += (load(start, superblock, LAYOUT.superblock_planes[i], is_live),)
-        start += groups.to(tl.int64) // _PER_SUPERBLOCK * LAYOUT.superblock_planes[i]
-    if LAYOUT.has_global_scale:
-        planes += (load(start, row // _BAND if LAYOUT.is_banded else row, 4),)
-    return planes
-
-
-@triton.jit
-def _pieces(start, unit, WIDTH: tl.constexpr, is_live):
-    """Load a unit, in pieces of the 16 bytes that one instruction reads."""
-    COUNT: tl.constexpr = (WIDTH + 15) // 16
-    pieces = ()
-    for piece in tl.static_range(COUNT):
-        pieces += (load(start, unit * COUNT + piece, WIDTH // COUNT, is_live),)
-    return pieces
-
-
-@triton.jit
-def _shifted(words, BITS: tl.constexpr, COUNT: tl.constexpr):
-    """Repeat each word COUNT times, moved right by BITS more each time."""
-    for level in tl.static_range(1, 6):
-        if COUNT >> level > 0:
-            words = tl.interleave(words, words >> BITS * (COUNT >> level))
-    return words
-
-
-@triton.jit
-def _repeated(values, WIDTH: tl.constexpr):
-    """Repeat each value as often as makes a row WIDTH long."""
-    for _ in tl.static_range(5):
-        if values.shape[1] < WIDTH:
-            values = tl.interleave(values, values)
-    return values
-
-
-@triton.jit
 def _fields(words, BITS: tl.constexpr, COUNT: tl.constexpr):
-    return _shifted(words, BITS, COUNT) & 2**BITS - 1
+    return shifted(words, BITS, COUNT) & 2**BITS - 1
 
 
 @triton.jit
 def _codes(plane):
     """Spread a plane's codes to a byte each. A plane of `k` words holds `k` bits of each weight."""
     BITS: tl.constexpr = plane.shape[1]
-    return _shifted(plane, BITS, 8 // BITS) & (2**BITS - 1) * 0x01010101
+    return shifted(plane, BITS, 8 // BITS) & (2**BITS - 1) * 0x01010101
 
 
 @triton.jit
@@ -99,7 +44,7 @@ def _half(words):
 def _times(factor, steps, OFFSET: tl.constexpr = 0):
     """Return `factor * (steps - OFFSET)`, for small whole numbers."""
     exact = (steps | 0x4B000000).to(tl.float32, bitcast=True) - (8388608.0 + OFFSET)
-    return _repeated(factor, steps.shape[1]) * exact
+    return repeated(factor, steps.shape[1]) * exact
 
 
 @triton.jit
@@ -116,9 +61,9 @@ def _tiny_bytes(words):
 @triton.jit
 def _scaled(codes, scale, minimum, is_live):
     """Return `scale * code - minimum` as `[n, 32]`, with one or two of each per group."""
-    is_live = _repeated(is_live, scale.shape[1])
+    is_live = repeated(is_live, scale.shape[1])
     scale, minimum = tl.where(is_live, scale * _BYTE_UNIT, 0.0), tl.where(is_live, minimum, 0.0)
-    return _tiny_bytes(codes) * _repeated(scale, 32) - _repeated(minimum, 32)
+    return _tiny_bytes(codes) * repeated(scale, 32) - repeated(minimum, 32)
 
 
 @triton.jit
@@ -156,27 +101,6 @@ def _uniform(planes, is_live, NAME: tl.constexpr):
 
 
 @triton.jit
-def _int4(planes, group, is_live, NAME: tl.constexpr):
-    bits = planes[1]
-    if NAME == "INT4_128":  # a word holds the scales of two steps
-        bits >>= (group // _PER_STEP % 2 * 16).to(tl.uint32)
-    return _centred(_codes(planes[0]), 8, (bits << 16).to(tl.float32, bitcast=True), is_live)
-
-
-@triton.jit
-def _nvfp4(planes, is_live):
-    """Decode by moving each number's bits into an fp16, whose exponent has a larger bias.
-
-    That makes an e2m1 2^14 times too small, and an e4m3 2^8 times.
-    """
-    codes, pair = _shifted(planes[0], 4, 4), planes[1] & 0xFF | planes[1] >> 8 << 16
-    values = halves((codes & 0x00070007) << 9 | (codes & 0x00080008) << 12)
-    scales = halves((pair & 0x007F007F) << 7 | (pair & 0x00800080) << 8)
-    scales *= _repeated(planes[2].to(tl.float32, bitcast=True) * 2.0**22, 2)
-    return values * _repeated(tl.where(_repeated(is_live, 2), scales, 0.0), 32)
-
-
-@triton.jit
 def _levels(selectors, upper, LAYOUT: tl.constexpr):
     """Look four weights up at once. Bit 2 of each nibble of `upper` chooses the later levels."""
     a, b = in_register(LAYOUT.levels[0]), in_register(LAYOUT.levels[1])
@@ -190,19 +114,15 @@ def _levels(selectors, upper, LAYOUT: tl.constexpr):
 @triton.jit
 def _four_bit_table(planes, is_live, LAYOUT: tl.constexpr):
     """Decode the types whose codes are places in a table of 16 levels."""
-    selectors = _shifted(planes[0] & 0x77777777, 16, 2)
-    codes = _levels(selectors, _shifted(planes[0] >> 1, 16, 2), LAYOUT)
+    selectors = shifted(planes[0] & 0x77777777, 16, 2)
+    codes = _levels(selectors, shifted(planes[0] >> 1, 16, 2), LAYOUT)
     if LAYOUT.type_name == "IQ4_NL":
         scale = _half(planes[1])
-    elif LAYOUT.type_name == "IQ4_XS":
+    else:
         scale = _times(_half(planes[2]), planes[1], 32)
-    else:  # 2^(exponent - 128), which is subnormal below 2
-        exponent = planes[1]
-        bits = tl.where(exponent < 2, (exponent + 1) << 21, (exponent - 1) << 23)
-        scale = bits.to(tl.float32, bitcast=True)
-    # Centred first: these scales are too long, or too large, for `_centred` to be exact.
+    # Centred first: these scales are too long for `_centred` to be exact.
     levels = _tiny_bytes(codes) * _BYTE_UNIT - _LEVEL_OFFSET
-    return levels * _repeated(tl.where(is_live, scale, 0.0), 32)
+    return levels * repeated(tl.where(is_live, scale, 0.0), 32)
 
 
 @triton.jit
@@ -210,7 +130,7 @@ def _look_up(codebook, indices):
     """Return the selectors of a group's 8 quads, from 8 entries of four weights or 4 of eight."""
     entries = load(codebook, indices, 2)
     if indices.shape[1] == 4:
-        entries = _shifted(entries, 2, 2) & 0x3333
+        entries = shifted(entries, 2, 2) & 0x3333
     return entries
 
 
@@ -243,7 +163,7 @@ def _signed_codebook(codebook, planes, is_live, LAYOUT: tl.constexpr):
         indices |= _fields(planes[2], 1, 8) << 8
         steps = planes[2] >> 8
     UNIT: tl.constexpr = 1.0 if TYPE == "IQ3_S" else 0.25 if TYPE == "IQ3_XXS" else 0.125
-    negative = _shifted(_shifted(signs, 1, 4), 16, 2) << 2
+    negative = shifted(shifted(signs, 1, 4), 16, 2) << 2
     codes = _levels(_look_up(codebook, indices), negative, LAYOUT)
     return _centred(codes, _LEVEL_OFFSET, _times(factor * UNIT, 2 * steps + 1), is_live)
 
@@ -259,7 +179,7 @@ def _shifted_codebook(codebook, planes, is_live, LAYOUT: tl.constexpr):
         nibbles = _fields(rest, 4, 4)
         indices |= (nibbles & 7) << 8
         steps, is_down = _fields(planes[2], 3, 2), nibbles >> 3
-    codes = _levels(_look_up(codebook, indices), _repeated(is_down * 0x4444, 8), LAYOUT)
+    codes = _levels(_look_up(codebook, indices), repeated(is_down * 0x4444, 8), LAYOUT)
     scale = _times(_half(planes[len(planes) - 1]) * 0.125, 2 * steps + 1)
     return _centred(codes, _LEVEL_OFFSET, scale, is_live)
 
@@ -267,7 +187,7 @@ def _shifted_codebook(codebook, planes, is_live, LAYOUT: tl.constexpr):
 @triton.jit
 def _base_three(codebook, planes, group, is_live, LAYOUT: tl.constexpr):
     """Decode TQ1_0: two numbers in base 81, whose digits are four trits each."""
-    last = planes[1] | (planes[2] >> (group % _PER_SUPERBLOCK * 4).to(tl.uint32) & 15) << 16
+    last = planes[1] | (planes[2] >> (group % PER_SUPERBLOCK * 4).to(tl.uint32) & 15) << 16
     first = planes[0]
     even = tl.interleave(
         tl.interleave(first, first // 81**4), tl.interleave(first // 81**2, last // 81)
@@ -285,7 +205,7 @@ def _plain(pieces, is_live, NAME: tl.constexpr):
     """Put four pieces of eight 16-bit weights end to end."""
     words = tl.join(tl.join(pieces[0], pieces[2]), tl.join(pieces[1], pieces[3]))
     words = tl.reshape(tl.permute(words, (0, 2, 3, 1)), (words.shape[0], 16))
-    words = tl.where(_repeated(is_live, 16), words, 0)
+    words = tl.where(repeated(is_live, 16), words, 0)
     if NAME == "F16":
         return halves(words)
     else:
@@ -293,15 +213,28 @@ def _plain(pieces, is_live, NAME: tl.constexpr):
 
 
 @triton.jit
+def rounded(values, DTYPE: tl.constexpr):
+    """Give what `decode` returned the type of the activations."""
+    if values.dtype != DTYPE:
+        values = narrow(widen(values), DTYPE)
+    return values
+
+
+@triton.jit
 def decode(data, planes, group, is_live, LAYOUT: tl.constexpr):
-    """Decode what `read` returned to fp32 `[n, 32]`, with zeros for a group that is not live."""
+    """Decode what `read` returned to `[n, 32]`, with zeros for a group that is not live.
+
+    The result is fp32 or bf16, and lacks the `row_factors`.
+    """
     TYPE: tl.constexpr = LAYOUT.type_name
     if TYPE == "BF16" or TYPE == "F16":
         values = _plain(planes, is_live, TYPE)
     elif TYPE == "NVFP4":
-        values = _nvfp4(planes, is_live)
+        values = decode_pairs.nvfp4(planes, is_live)
+    elif TYPE == "MXFP4":
+        values = decode_pairs.mxfp4(planes, is_live)
     elif TYPE == "INT4_32" or TYPE == "INT4_128":
-        values = _int4(planes, group, is_live, TYPE)
+        values = decode_pairs.int4(planes, group, is_live, TYPE)
     elif len(LAYOUT.levels) == 0:
         values = _uniform(planes, is_live, TYPE)
     elif LAYOUT.codebook_bytes == 0:

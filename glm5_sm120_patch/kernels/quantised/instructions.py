@@ -9,6 +9,7 @@ import triton
 import triton.language as tl
 
 from glm5_sm120_patch.kernels.common import card
+from glm5_sm120_patch.kernels.common.formats import narrow
 
 _INTERPRETED = tl.constexpr(card.INTERPRETED)
 
@@ -104,6 +105,33 @@ def halves(words):
         )
         low, high = tl.inline_asm_elementwise(TEXT, "=f,=f,r", [words], (tl.float32,) * 2, True, 1)
         return tl.interleave(low, high)
+
+
+@triton.jit
+def as_pairs(words):
+    """Return each word's two bf16 values."""
+    return tl.interleave(words.to(tl.uint16), (words >> 16).to(tl.uint16)).to(
+        tl.bfloat16, bitcast=True
+    )
+
+
+@triton.jit
+def fma_pairs(a, b, c):
+    """Return `a * b + c` for words of two bf16. Subnormals keep their values."""
+    if _INTERPRETED:
+        low = narrow(_upper(a << 16) * _upper(b << 16) + _upper(c << 16), tl.bfloat16)
+        high = narrow(_upper(a) * _upper(b) + _upper(c), tl.bfloat16)
+        return high.to(tl.uint16, bitcast=True).to(tl.uint32) << 16 | low.to(
+            tl.uint16, bitcast=True
+        )
+    else:
+        TEXT: tl.constexpr = "fma.rn.bf16x2 $0, $1, $2, $3;"
+        return tl.inline_asm_elementwise(TEXT, "=r,r,r,r", [a, b, c], tl.uint32, True, 1)
+
+
+@triton.jit
+def _upper(words):
+    return (words >> 16 << 16).to(tl.float32, bitcast=True)
 
 
 @triton.jit

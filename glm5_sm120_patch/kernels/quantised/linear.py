@@ -13,10 +13,12 @@ from glm5_sm120_patch.kernels.common.arguments import expect, launching_on
 from glm5_sm120_patch.kernels.common.card import INTERPRETED, card_for
 from glm5_sm120_patch.kernels.common.formats import narrow
 from glm5_sm120_patch.kernels.quantised import tiling
-from glm5_sm120_patch.kernels.quantised.decode import decode, read
-from glm5_sm120_patch.kernels.quantised.instructions import after_earlier_kernels
+from glm5_sm120_patch.kernels.quantised.decode import decode, rounded
+from glm5_sm120_patch.kernels.quantised.instructions import after_earlier_kernels, widen
+from glm5_sm120_patch.kernels.quantised.planes import read, row_factors
 from glm5_sm120_patch.kernels.quantised.products import sliced_product
 from glm5_sm120_patch.kernels.quantised.weight import DTYPES, Weight, aligned, expect_weight
+from glm5_sm120_patch.kernels.quantised.widening import repeated
 
 MOST_WEIGHTS = 3
 _MOST_DECODED_VALUES = 1 << 25
@@ -48,6 +50,7 @@ def _tile_of_product(
         tl.broadcast_to(tl.minimum(row, end_row - 1)[None, :], (SLICES, ROWS)),
         tl.arange(0, SLICES),
         groups,
+        None,
         row_groups,
         SLICES,
         LAYOUT,
@@ -112,7 +115,10 @@ def _decode_kernel(
     is_live = (row < rows) & (group < row_groups)
     row, group = tl.minimum(row, rows - 1), tl.minimum(group, row_groups - 1)
     planes = read(data, groups, first_row + row, group, row_groups, LAYOUT)
-    values = narrow(decode(data, planes, group, is_live, LAYOUT), out.dtype.element_ty)
+    values = decode(data, planes, group, is_live, LAYOUT)
+    if LAYOUT.has_global_scale:
+        values = widen(values) * repeated(row_factors(data, groups, first_row + row, LAYOUT), 32)
+    values = rounded(values, out.dtype.element_ty)
     tl.store(out + (row * row_groups + group).to(tl.int64) * 32 + tl.arange(0, 32), values, is_live)
 
 

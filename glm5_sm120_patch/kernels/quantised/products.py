@@ -8,9 +8,9 @@ are permuted to make those 32 columns one group.
 import triton
 import triton.language as tl
 
-from glm5_sm120_patch.kernels.common.formats import narrow
-from glm5_sm120_patch.kernels.quantised.decode import decode, read
+from glm5_sm120_patch.kernels.quantised.decode import decode, rounded
 from glm5_sm120_patch.kernels.quantised.instructions import after_earlier_kernels, dot, load
+from glm5_sm120_patch.kernels.quantised.planes import locate, read, row_factors
 from glm5_sm120_patch.kernels.quantised.tiling import IS_BEFORE_TRITON_3_8
 
 # The length of such a run, which Triton calls kWidth. With another number the results are the same,
@@ -45,11 +45,28 @@ def _in_thread_order(values, SLICES: tl.constexpr):
 
 
 @triton.jit
-def _read_both(weights, groups, row, group, row_groups, FIRST: tl.constexpr, SECOND: tl.constexpr):
+def _read_both(located, group, row_groups, FIRST: tl.constexpr, SECOND: tl.constexpr):
+    weights, groups, row = located
     planes = (read(weights[0], groups, row, group, row_groups, FIRST),)
     if SECOND is not None:
         planes += (read(weights[1], groups, row, group, row_groups, SECOND),)
     return planes
+
+
+@triton.jit
+def _factors_of_both(located, FIRST: tl.constexpr, SECOND: tl.constexpr):
+    """Return the factors of `[slices, rows]` as `[slices, rows, 1]`, the second's below."""
+    weights, groups, rows = located
+    factors = row_factors(weights[0], groups, rows, FIRST)
+    if SECOND is not None:
+        both = tl.permute(tl.join(factors, row_factors(weights[1], groups, rows, SECOND)), 0, 2, 1)
+        factors = tl.reshape(both, (rows.shape[0], 2 * rows.shape[1]))
+    return factors[:, :, None]
+
+
+@triton.constexpr_function
+def _has_factors(*layouts):
+    return any(layout and layout.has_global_scale for layout in layouts)
 
 
 @triton.jit
@@ -68,11 +85,11 @@ def _decode_both(
     The second's rows lie below the first's, with zeros past their end.
     """
     values = decode(weights[0], planes[0], group, group < row_groups, FIRST)
-    tile = _in_thread_order(narrow(values, DTYPE), SLICES)
+    tile = _in_thread_order(rounded(values, DTYPE), SLICES)
     if SECOND is not None:
         values = decode(weights[1], planes[1], group, group < row_groups, SECOND)
         both = tl.permute(
-            tl.join(tile, _in_thread_order(narrow(values, DTYPE), SLICES)), 0, 3, 1, 2
+            tl.join(tile, _in_thread_order(rounded(values, DTYPE), SLICES)), 0, 3, 1, 2
         )
         tile = tl.reshape(both, (SLICES, 2 * tile.shape[1], 128))
     return tile
@@ -97,6 +114,7 @@ def sliced_product(
     rows,  # [slices, rows]
     first_steps,  # [slices]
     groups,
+    staged,  # as `locate` takes it
     row_groups,
     STRIDE: tl.constexpr,  # a slice takes every STRIDE-th step
     FIRST: tl.constexpr,
@@ -111,24 +129,26 @@ def sliced_product(
     ROWS: tl.constexpr = rows.shape[1]
     TOKENS: tl.constexpr = x_offsets.shape[1]
     DTYPE: tl.constexpr = x.dtype.element_ty
-    row = _each(rows, 4)
+    located = locate(weights, groups, staged, _each(rows, 4), row_groups)
     group = _each(first_steps * 4, ROWS * 4) + tl.arange(0, SLICES * ROWS * 4)[:, None] % 4
     octet = tl.arange(0, SLICES * TOKENS * 16)[:, None] % 16
     x_group = _each(first_steps * 4, TOKENS * 16) + octet // 4
     x_offset = _each(x_offsets, 16) + octet % 4 * 8
 
     total = tl.zeros((SLICES, ROWS if SECOND is None else 2 * ROWS, TOKENS), tl.float32)
-    planes = _read_both(weights, groups, row, group, row_groups, FIRST, SECOND)
+    planes = _read_both(located, group, row_groups, FIRST, SECOND)
     x = after_earlier_kernels(x, WAIT)
     for at in range(0, row_groups, 4 * STRIDE):
         ahead = group + at + 4 * STRIDE
-        next_planes = _read_both(weights, groups, row, ahead, row_groups, FIRST, SECOND)
+        next_planes = _read_both(located, ahead, row_groups, FIRST, SECOND)
         words = load(x + x_offset, tl.minimum(x_group + at, row_groups - 1) * 4, 16, CONSTANT=False)
         halves = tl.join(words.to(tl.uint16), (words >> 16).to(tl.uint16))
         inputs = _in_thread_order(halves.to(DTYPE, bitcast=True), SLICES)
         tile = _decode_both(weights, planes, group + at, row_groups, SLICES, DTYPE, FIRST, SECOND)
         total = dot(tile, tl.permute(inputs, (0, 2, 1)), total)
         planes = next_planes
+    if _has_factors(FIRST, SECOND):
+        total *= _factors_of_both(locate(weights, groups, staged, rows, row_groups), FIRST, SECOND)
     return total
 
 
@@ -140,6 +160,7 @@ def tiled_product(
     weights,
     rows,  # [rows]
     groups,
+    staged,
     row_groups,
     FIRST: tl.constexpr,
     SECOND: tl.constexpr,
@@ -152,7 +173,8 @@ def tiled_product(
     ROWS: tl.constexpr = rows.shape[0] if SECOND is None else 2 * rows.shape[0]
     TOKENS: tl.constexpr = x_offsets[0].shape[0]
     DTYPE: tl.constexpr = x.dtype.element_ty
-    row, group = _each(rows, 4), tl.arange(0, rows.shape[0] * 4)[:, None] % 4
+    located = locate(weights, groups, staged, _each(rows, 4), row_groups)
+    group = tl.arange(0, rows.shape[0] * 4)[:, None] % 4
     # Triton does not swizzle this tile. As [octet, token, group] it has no bank conflicts.
     place = tl.arange(0, 32)[None, None, :]
     columns = tl.arange(0, 4)[:, None, None] * 8 + place // 8 * 32 + place % 8
@@ -161,9 +183,9 @@ def tiled_product(
     totals = ()
     for _ in tl.static_range(len(x_offsets)):
         totals += (tl.zeros((ROWS, TOKENS), tl.float32),)
-    planes = _read_both(weights, groups, row, group, row_groups, FIRST, SECOND)
+    planes = _read_both(located, group, row_groups, FIRST, SECOND)
     for at in range(0, row_groups, 4):
-        next_planes = _read_both(weights, groups, row, group + at + 4, row_groups, FIRST, SECOND)
+        next_planes = _read_both(located, group + at + 4, row_groups, FIRST, SECOND)
         column, sums = at * 32 + columns, ()
         for i in tl.static_range(len(x_offsets)):
             # Triton 3.8 sends a tile with two uses through shared memory. This zero makes each
@@ -179,4 +201,8 @@ def tiled_product(
             inputs = tl.permute(tl.reshape(inputs, (4, TOKENS, 4, 8)), (1, 2, 0, 3))
             sums += (dot(tile, tl.trans(_as_operand(inputs)), totals[i]),)
         planes, totals = next_planes, sums
+    if _has_factors(FIRST, SECOND):
+        located = locate(weights, groups, staged, rows[None, :], row_groups)
+        factors = tl.reshape(_factors_of_both(located, FIRST, SECOND), (ROWS, 1))
+        totals = [total * factors for total in totals]
     return totals

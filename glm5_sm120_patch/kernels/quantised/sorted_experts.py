@@ -20,13 +20,14 @@ _SUM_COLUMNS = 1024
 @compiling.retried
 @triton.jit(
     do_not_specialize=[
-        *("x_octets", "routes_per_row", "groups", "row_groups"),
+        *("x_octets", "routes_per_row", "groups", "staged_groups", "row_groups"),
         *("expert_rows", "first_row", "row_octets", "row_tiles"),
     ]
 )
 def _expert_kernel(
     x, x_octets, routes_per_row,  # sizes come in eights, so that Triton knows them to be aligned
     first, second, groups, row_groups,  # the second is up, if the first is gate
+    staged_first, staged_second, staged_groups,
     expert_rows, first_row, row_octets, row_tiles, order, tiles, out, limit,
     FIRST: tl.constexpr, SECOND: tl.constexpr,
     BLOCKS: tl.constexpr, ROUTES: tl.constexpr, ROWS: tl.constexpr, USE_PDL: tl.constexpr,
@@ -49,7 +50,9 @@ def _expert_kernel(
             totals = tiled_product(
                 x, x_offsets, are_live, (first, second),
                 expert * expert_rows + first_row + tl.minimum(row, rows - 1),
-                groups, row_groups, FIRST, SECOND,
+                groups,
+                None if staged_first is None else (staged_first, staged_second, staged_groups),
+                row_groups, FIRST, SECOND,
             )  # fmt: skip
             for i in tl.static_range(BLOCKS):
                 result = tl.trans(totals[i])
@@ -139,6 +142,7 @@ def _project(
     _expert_kernel[(len(tiles) * row_tiles,)](
         *(x, x.stride(0) // 8, len(order) // len(x)),
         *(weights[0].data, weights[-1].data, weights[0].groups, columns // GROUP),
+        *(weights[0].staged, weights[-1].staged, weights[0].staged_groups),
         *(expert_rows, rows.start, len(rows) // 8, row_tiles, order, tiles, out, limit),
         FIRST=weights[0].layout,
         SECOND=weights[1].layout if weights[1:] else None,

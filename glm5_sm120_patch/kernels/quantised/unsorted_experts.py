@@ -15,7 +15,7 @@ from glm5_sm120_patch.kernels.quantised.products import sliced_product, swiglu
 from glm5_sm120_patch.kernels.quantised.routing import is_expert
 from glm5_sm120_patch.kernels.quantised.weight import Weight
 
-_SIZES = ["top_k", "experts", "rows", "groups", "row_groups"]
+_SIZES = ["top_k", "experts", "rows", "groups", "staged_groups", "row_groups"]
 
 
 @triton.jit
@@ -33,12 +33,15 @@ def _gate_up_kernel(
     x,
     gate,
     up,
+    staged_gate,
+    staged_up,
     ids,
     out,
     top_k,
     experts,
     rows,
     groups,
+    staged_groups,
     row_groups,
     x_stride,
     limit,
@@ -59,6 +62,7 @@ def _gate_up_kernel(
             tl.broadcast_to(expert * rows + tl.minimum(row, rows - 1)[None, :], (SLICES, ROWS)),
             tl.arange(0, SLICES),
             groups,
+            None if staged_gate is None else (staged_gate, staged_up, staged_groups),
             row_groups,
             SLICES,
             GATE,
@@ -76,6 +80,7 @@ def _gate_up_kernel(
 def _down_kernel(
     x,
     down,
+    staged,
     ids,
     route_weights,
     out,
@@ -83,6 +88,7 @@ def _down_kernel(
     experts,
     rows,
     groups,
+    staged_groups,
     row_groups,
     LAYOUT: tl.constexpr,
     ROWS: tl.constexpr,
@@ -105,6 +111,7 @@ def _down_kernel(
                 tl.where(is_live, expert, 0)[:, None] * rows + tl.minimum(row, rows - 1)[None, :],
                 tl.arange(0, SLICES) % SLICES_PER_ROUTE,
                 groups,
+                None if staged is None else (staged, staged_groups),
                 row_groups,
                 SLICES_PER_ROUTE,
                 LAYOUT,
@@ -132,8 +139,9 @@ def run(
     activated, pdl = x.new_empty(tokens * top_k, width), card_for(x.device).pdl_keywords
     slices = tiling.gate_up_slices(width, hidden)
     _gate_up_kernel[triton.cdiv(width, slices.rows), tokens * top_k](
-        *(x, gate.data, up.data, topk_ids, activated),
-        *(top_k, experts, width, gate.groups, hidden // GROUP, x.stride(0), limit),
+        *(x, gate.data, up.data, gate.staged, up.staged, topk_ids, activated),
+        *(top_k, experts, width, gate.groups, gate.staged_groups, hidden // GROUP),
+        *(x.stride(0), limit),
         GATE=gate.layout,
         UP=up.layout,
         ROWS=slices.rows,
@@ -144,8 +152,8 @@ def run(
     )
     slices = tiling.down_slices(hidden)
     _down_kernel[triton.cdiv(hidden, slices.rows), tokens](
-        *(activated, down.data, topk_ids, topk_weights, out),
-        *(top_k, experts, hidden, down.groups, width // GROUP),
+        *(activated, down.data, down.staged, topk_ids, topk_weights, out),
+        *(top_k, experts, hidden, down.groups, down.staged_groups, width // GROUP),
         LAYOUT=down.layout,
         ROWS=slices.rows,
         SLICES=slices.warps,

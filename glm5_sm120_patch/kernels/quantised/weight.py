@@ -69,11 +69,26 @@ class Weight:
     type_name: str
     shape: tuple[int, ...]
     """The shape in values: `[rows, columns]` or `[experts, rows, columns]`."""
+    staged: torch.Tensor | None = None
+    """The bytes of a stack's last experts, as a weight of their own, if `data` lacks them."""
+    staged_groups: int = 0
 
     @staticmethod
     def plain(matrix: torch.Tensor) -> Weight:
         """View a dense 16-bit matrix of whole groups, so that a launch can take it with others."""
         return Weight(matrix.view(torch.uint8), PLAIN_NAMES[matrix.dtype], tuple(matrix.shape))
+
+    def followed_by(self, staged: Weight) -> Weight:
+        """Return one stack for the expert kernels, of this one's experts and then another's."""
+        shape = self.shape[0] + staged.shape[0], *self.shape[1:]
+        return Weight(self.data, self.type_name, shape, staged.data, staged.groups)
+
+    def expert_runs(self) -> list[tuple[int, int]]:
+        """Return where each plane of a stack starts, and each expert's bytes in it."""
+        planes = [plane for plane, _ in self._planes()]
+        planes += [self.global_scales()] if self.layout.has_global_scale else []
+        start = self.data.data_ptr()
+        return [(plane.data_ptr() - start, plane.nbytes // self.shape[0]) for plane in planes]
 
     def matrix(self) -> torch.Tensor:
         """View a plain weight as its values."""
@@ -86,7 +101,8 @@ class Weight:
 
     @property
     def groups(self) -> int:
-        return math.prod(self.shape) // GROUP
+        """The groups in `data`."""
+        return math.prod(self.shape) // GROUP - self.staged_groups
 
     @property
     def layout(self) -> Layout:

@@ -18,6 +18,17 @@ SIZES = {"hidden": 256, "vocabulary": 64, "heads": 2, "experts": 2, "top_k": 8}
 PLAIN = Scenario(ModelSpec(**SIZES), faults=("sleep_on_cpu",))
 GGUF = replace(PLAIN, model=GgufSpec(**SIZES, mix="i-quants", mtp=True), engine_args=mtp(1))
 BY_EXPERT = parallel(tensor=2) | {"enable_expert_parallel": True}
+
+
+def offloading(scenario, **form):
+    return replace(
+        scenario,
+        model=replace(scenario.model, experts=4, active_experts=1, **form),
+        engine_args=scenario.engine_args | {"cpu_offload_gb": 0.00023, "moe_backend": "auto"},
+        faults=(*scenario.faults, "offload_from_cpu"),
+    )
+
+
 SCENARIOS = {
     "safetensors": replace(PLAIN, engine_args={"kv_cache_dtype": "nvfp4"}),
     "four-bit-weights": replace(
@@ -26,6 +37,9 @@ SCENARIOS = {
         environment={"GLM5_SM120_4BIT_KERNELS": "ours"},
     ),
     "gguf": GGUF,
+    # These wake with other experts on the card than they started with.
+    "gguf-offloaded": offloading(GGUF, mix="i-quants"),
+    "four-bit-offloaded": offloading(PLAIN, quantization="nvfp4-own-scales"),
     "gguf-legacy": replace(GGUF, release=LEGACY_MODEL_CODE),
     "gguf-by-expert": replace(GGUF, engine_args=BY_EXPERT, release=TESTED_RELEASES[-1]),
 }

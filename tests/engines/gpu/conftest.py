@@ -5,8 +5,6 @@ GLM5_TEST_OUTPUT names a folder for each engine's log and raw results, and for s
 
 import dataclasses
 import json
-import os
-from pathlib import Path
 
 import pytest
 import torch
@@ -15,13 +13,6 @@ from harness import gpu
 from harness.engine.pool import Pool
 
 FIGURES = pytest.StashKey[dict]()
-
-
-@pytest.fixture(scope="session")
-def output_folder(tmp_path_factory):
-    folder = Path(os.environ.get("GLM5_TEST_OUTPUT") or tmp_path_factory.mktemp("engines"))
-    folder.mkdir(parents=True, exist_ok=True)
-    return folder
 
 
 @pytest.fixture(scope="session")

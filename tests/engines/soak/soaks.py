@@ -1,10 +1,10 @@
 """One soak at two sizes, and how it is run."""
 
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from harness import gpu
-from harness.engine import live_server, memory_probe
+from harness.engine import expert_audit, live_server, memory_probe
 from harness.engine.outcome import Completion
 from harness.engine.pool import Run
 from harness.engine.scenario import Scenario, mtp, random_prompts
@@ -72,6 +72,20 @@ SOAKS = {
 }
 
 
+def offloading(size):
+    """The same traffic, on int4 experts of which about half are in host memory."""
+    soak, is_gpu = SOAKS[size], size == "gpu"
+    experts = {"experts": 32, "active_experts": 4} if is_gpu else {"active_experts": 1}
+    scenario = replace(
+        soak.scenario,
+        model=replace(soak.scenario.model, layers="FSS", quantization="int4", **experts),
+        engine_args=soak.scenario.engine_args
+        | {"cpu_offload_gb": 0.012 if is_gpu else 0.0008, "moe_backend": "auto"},
+        faults=(*soak.scenario.faults, "audit_experts", *["offload_from_cpu"] * (not is_gpu)),
+    )
+    return Soak(scenario, replace(soak.traffic, requests=soak.traffic.requests // 2))
+
+
 @dataclass
 class Soaked:
     traffic: Traffic
@@ -82,6 +96,7 @@ class Soaked:
     before: list[Completion]  # two fixed prompts, within the top-k and past it
     after: list[Completion]
     memory: list[int]  # bytes, after each step of the traffic
+    audits: list[dict]
 
 
 def run(soak, folder):
@@ -97,9 +112,10 @@ def run(soak, folder):
             raise RuntimeError(f"requests failed; the server's log is in {results}: {errors}")
         left, memory = _metrics_at_rest(connection), memory_probe.read(results)[first_step:]
         after = _ask_fixed_prompts(connection, model.spec)
+        audits = expert_audit.audit(connection, results)
     counted = {name: value - at_start.get(name, 0) for name, value in left.items()}
     engine = Run(scenario, model, server.outcome.succeeded())
-    return Soaked(traffic, engine, replies, counted, left, before, after, memory)
+    return Soaked(traffic, engine, replies, counted, left, before, after, memory, audits)
 
 
 def _ask_fixed_prompts(connection, spec):

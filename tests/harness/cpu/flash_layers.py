@@ -9,7 +9,7 @@ from wrapt import when_imported
 
 
 def install():
-    when_imported("vllm.model_executor.layers.mhc")(_mix_streams_in_torch)
+    when_imported("vllm.model_executor.layers.mhc")(mix_streams_in_torch)
     when_imported("vllm.models.glm5next.nvidia.ops.third_party.kda")(_prefill_in_torch)
     when_imported("vllm._custom_ops")(_norm_and_rotate_in_torch)
     when_imported("vllm.model_executor.layers.rotary_embedding.common")(_rotate_in_torch)
@@ -66,7 +66,7 @@ def _shield_arguments(convolution):
     kernel.run = run
 
 
-def _mix_streams_in_torch(mhc):
+def mix_streams_in_torch(mhc):
     """vLLM has torch versions, which leave out the norm that its kernels fuse."""
     from torch.nn.functional import rms_norm
 

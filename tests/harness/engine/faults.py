@@ -15,7 +15,7 @@ from pathlib import Path
 from wrapt import when_imported, wrap_function_wrapper
 
 from harness.cpu import quantised_layers
-from harness.engine import mutations, sleeping
+from harness.engine import expert_audit, mutations, sleeping
 
 DRAFT_TOP_K = "harness: the draft attends to "
 PROPOSED = "harness: the draft proposed "
@@ -242,6 +242,17 @@ def offload_from_cpu():
         uva.is_uva_available = lambda: True
 
 
+def mix_streams_in_torch():
+    """For a GPU host without TileLang: vLLM's own torch versions of mHC run in its place."""
+    from harness.cpu import flash_layers
+
+    when_imported("vllm.model_executor.layers.mhc")(flash_layers.mix_streams_in_torch)
+
+    @when_imported("glm5_sm120_patch.planning.nvcc")
+    def _(nvcc):
+        nvcc.check_mhc = lambda sm: None
+
+
 def see_one_card():
     """Across nodes, vLLM goes by the number of cards to tell which ranks are neighbours."""
 
@@ -338,6 +349,8 @@ FAULTS = {
     "skip_autotuning": skip_autotuning,
     "empty_triton_cache": empty_triton_cache,
     "forget_generated_folders": forget_generated_folders,
+    "mix_streams_in_torch": mix_streams_in_torch,
+    "audit_experts": expert_audit.install,
     "see_one_card": see_one_card,
     "fill_the_host": fill_the_host,
     "offload_from_cpu": offload_from_cpu,

@@ -14,6 +14,7 @@ from harness.engine.outcome import Completion
 from harness.loopback import free_port
 
 HOST = "127.0.0.1"
+_SAMPLE = r"(?m)^(?:vllm|glm5_sm120):(\w+).* (\S+)$"
 
 
 class Connection:
@@ -56,7 +57,7 @@ class Connection:
     def metrics(self):
         """Each sample on /metrics by name, summed over its labels."""
         totals = defaultdict(float)
-        for name, value in re.findall(r"(?m)^vllm:(\w+).* (\S+)$", self._send("GET", "/metrics")):
+        for name, value in re.findall(_SAMPLE, self._send("GET", "/metrics")):
             totals[name] += float(value)
         return dict(totals)
 

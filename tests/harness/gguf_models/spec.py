@@ -91,7 +91,7 @@ class GgufSpec(ModelSpec):
 
     def config(self):
         """The router's bias keeps one expert out, so it matters and rounding does not."""
-        routing = {"num_experts_per_tok": self.experts - 1}
+        routing = {"num_experts_per_tok": self.active_experts or self.experts - 1}
         widths = {
             "moe_intermediate_size": self.expert_width,
             "intermediate_size": self.dense_width or self.hidden,

@@ -54,6 +54,16 @@ def tensors_of(config, mix):
     return tensors
 
 
+def repeated_tensors_of(config, mix):
+    """As `tensors_of`, with the first expert layer's blocks in every later one."""
+    first = config["first_k_dense_replace"]
+    tensors = tensors_of(config | {"num_hidden_layers": first + 1}, mix)
+    model = {name: each for name, each in tensors.items() if name.startswith(f"blk.{first}.")}
+    for layer in range(first + 1, config["num_hidden_layers"]):
+        tensors |= {name.replace(f".{first}.", f".{layer}."): each for name, each in model.items()}
+    return tensors
+
+
 def distribution(name, columns, is_vector):
     """The mean and standard deviation that the tiny models have for a weight of this name."""
     if "e_score_correction" in name:

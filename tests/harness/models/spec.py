@@ -50,6 +50,7 @@ class ModelSpec:
     hidden: int = 512
     vocabulary: int = 512
     experts: int = 4  # all active, so that rounding cannot change the routing
+    active_experts: int | None = None  # fewer, for engines that are compared with each other
     latent_scale: float = 1.0  # shrinks the cached latents and leaves the model's outputs alone
     rope_scale: float = 1.0  # multiplies the cached rope keys, likewise
     yarn: bool = False  # as DeepSeek-V3.2 publishes it
@@ -85,7 +86,7 @@ class ModelSpec:
             "first_k_dense_replace": self.dense_layers,
             "moe_intermediate_size": 256,
             "n_routed_experts": self.experts,
-            "num_experts_per_tok": self.experts,
+            "num_experts_per_tok": self.active_experts or self.experts,
             "n_shared_experts": 1,
             "n_group": 1,
             "topk_group": 1,

@@ -90,7 +90,7 @@ def _settings(name, heads, cache_dtype):
     [_settings(n, heads, dtype) for n in CARDS for heads in (8, 64) for dtype in (BYTE, HALF)],
 )
 def test_1000_lengths_widths_and_strides_need_no_new_kernel(monkeypatch, name, heads, cache_dtype):
-    monkeypatch.setattr(card, "_physical_card", lambda device: CARDS[name])
+    monkeypatch.setattr(card, "physical_card", lambda device: CARDS[name])
     launch_all = functools.partial(three_kernels, heads, cache_dtype)
     # Only the number of tokens, and whether a request's rows are odd, may choose a variant.
     warm = keys_of(launch_all, [(tokens, 100 + tokens % 2, 0) for tokens in range(1, 200)])
