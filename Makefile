@@ -8,7 +8,7 @@ INSTALLED := .venv/installed-$(VLLM)
 # loadgroup keeps the tests that share an engine on one worker.
 PYTEST := $(BIN)/python -m pytest -n $(JOBS) --dist loadgroup
 WRITE_DOCS := PYTHONPATH=tests $(BIN)/python -m engines.releases.write_docs
-SANITIZED := $(patsubst %,kernels/test_%.py,attention nvfp4 gguf_experts gguf_types gguf_linear four_bit dense indexer sharding topk) \
+SANITIZED := $(patsubst %,kernels/test_%.py,attention nvfp4 gguf_experts gguf_types gguf_linear four_bit offload dense indexer sharding topk) \
 	$(patsubst %,kernels/hostile/test_%.py,drafts_past_the_end far_offsets far_pools far_weights memcheck \
 	padded_replay work_follows_context written_caches)
 

@@ -10,7 +10,7 @@ import torch
 from glm5_sm120_patch import kernels
 from glm5_sm120_patch.core import cache_formats
 from glm5_sm120_patch.kernels.attention.nvfp4_writer import write_nvfp4_rows
-from glm5_sm120_patch.kernels.attention.tiling import TILES
+from glm5_sm120_patch.kernels.attention.tiling import RTX_TILES, TILES
 from glm5_sm120_patch.kernels.common import card
 from glm5_sm120_patch.kernels.prepare import hadamard, latents, pools, queries
 from glm5_sm120_patch.verify import (
@@ -188,13 +188,16 @@ def _paged_topk(is_large: bool, sampler: Sampler) -> Call:
 
 def _attention_cases() -> Cases:
     # Head counts that share a tile share its compiled kernel.
-    tiles = {
-        (stored, tile): (heads, bool(is_large))
-        for (stored, heads), choice in reversed(TILES.items())
-        for is_large, tile in enumerate((choice.small, choice.large))
-    }
-    for ((stored, _), (heads, is_large)), (label, dtype), width, has_table in product(
-        reversed(tiles.items()), _DTYPES.items(), (576, 512), (True, False)
+    sizes: dict[tuple[cache_formats.CacheFormat, int, bool], None] = {}
+    for table in (TILES, RTX_TILES):
+        tiles = {
+            (stored, tile): (stored, heads, bool(is_large))
+            for (stored, heads), choice in reversed(table.items())
+            for is_large, tile in enumerate((choice.small, choice.large))
+        }
+        sizes |= dict.fromkeys(reversed(tiles.values()))
+    for (stored, heads, is_large), (label, dtype), width, has_table in product(
+        sizes, _DTYPES.items(), (576, 512), (True, False)
     ):
         if stored is cache_formats.NVFP4 and width == 512:
             continue

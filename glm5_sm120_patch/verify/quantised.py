@@ -1,6 +1,7 @@
 """Random quantised tensors, and their products in float64.
 
-The products take the weights rounded to 16 bits, as the kernels round them.
+The products take the weights rounded to 16 bits, as the kernels round them. A global scale
+multiplies the sums, so such weights stay exact.
 """
 
 from __future__ import annotations
@@ -153,7 +154,8 @@ def routes(sampler: Sampler, tokens: int, count: int, top_k: int) -> tuple[torch
 
 
 def gguf_linear(x: torch.Tensor, weight: Quantised, *expert: int) -> torch.Tensor:
-    return x.double() @ weight.values(*expert).to(x.dtype).double().T
+    dtype = torch.float32 if kind_of(weight.type_name).has_global_scale else x.dtype
+    return x.double() @ weight.values(*expert).to(dtype).double().T
 
 
 def gguf_experts(

@@ -48,15 +48,18 @@ class Marlin:
         )
 
     def instead_of(self, draw):
-        """The same tokens and routes, on these weights."""
-        x, *_, shares, ids = draw.inputs
+        """The same draw, judged by these weights."""
+        x, *_, shares, _ = draw.inputs
 
         def error(out):
             gate, up = (x[-1:].double() @ self._plain[0]).chunk(2, 1)
             expected = torch.nn.functional.silu(gate) * up @ self._plain[1] * shares[-1].sum()
             return accuracy.dissimilarity(out[-1:], expected)
 
-        return measure.Draw((), lambda: self._run(x, *self._operands, shares, ids), error)
+        return draw._replace(error=error)
+
+    def __call__(self, x, *layer_and_routes):
+        return functools.partial(self._run, x, *self._operands, *layer_and_routes[-2:])
 
 
 def rows(l2_bytes):
@@ -68,7 +71,7 @@ def rows(l2_bytes):
                 draws = measure.rotating_draws(shape, l2_bytes)
                 if tokens not in peer:
                     theirs = list(map(marlin.instead_of, draws))
-                    peer[tokens] = measure.check_and_time(shape, theirs)
+                    peer[tokens] = measure.check_and_time(shape, theirs, marlin)
                 ours = measure.check_and_time(shape, draws)
                 times = [each.get("us", float("nan")) for each in (ours, peer[tokens])]
                 ratio = round(times[0] / times[1], 3)

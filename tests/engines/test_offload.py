@@ -28,7 +28,9 @@ SMALL_FLASH = replace(
     quantization=FLASH_NVFP4.quantization,
 )
 MANY = {"experts": 32, "active_experts": 4}
-ON_CPU = Scenario(GGUF, engine_args=mtp(1), faults=("offload_from_cpu",), timeout=1200)
+ON_CPU = Scenario(
+    GGUF, engine_args=mtp(1) | {"moe_backend": "auto"}, faults=("offload_from_cpu",), timeout=1200
+)
 # Each with the GiB of about half of its experts.
 MODELS = {
     "cpu-gguf": (ON_CPU, 0.0028),

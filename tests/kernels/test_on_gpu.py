@@ -8,6 +8,7 @@ import triton
 from harness.kernel_checks import attend, each_cache
 
 from glm5_sm120_patch import kernels
+from glm5_sm120_patch.cli.bench import occupancy
 from glm5_sm120_patch.verify import accuracy, cases, reference
 from glm5_sm120_patch.verify.samples import SCALE
 
@@ -25,6 +26,13 @@ KERNEL_CASES = [
 @pytest.mark.parametrize("name", cases.ALL)
 def test_every_variant_is_accurate(name):
     error = cases.ALL[name].error_on("cuda")
+    assert error.is_acceptable, error
+
+
+@pytest.mark.parametrize("name", [name for name in cases.COMMON if name.startswith("attention")])
+def test_an_rtx_cards_tiles_are_accurate_on_any_card(name):
+    with occupancy.as_on_rtx():
+        error = cases.ALL[name].error_on("cuda")
     assert error.is_acceptable, error
 
 

@@ -4,7 +4,7 @@ import pytest
 
 from glm5_sm120_patch.core import cache_formats
 from glm5_sm120_patch.kernels.attention.merge import MOST_SPLITS
-from glm5_sm120_patch.kernels.attention.tiling import TILES, choose_tiling
+from glm5_sm120_patch.kernels.attention.tiling import choose_tiling, tiles_for
 from glm5_sm120_patch.kernels.common.card import Card
 from glm5_sm120_patch.kernels.common.formats import format_of
 from glm5_sm120_patch.verify import cases
@@ -38,8 +38,8 @@ def test_no_decode_batch_leaves_much_of_the_card_idle(card, stored):
         assert programs / (waves * card.multiprocessors) >= 0.5, tokens
 
 
-def test_the_common_cases_reach_every_tile(monkeypatch):
-    card = CARDS["GB10"]
+@pytest.mark.parametrize("card", [CARDS["GB10"], Card(80, 48, 167_936)], ids=["RTX", "larger"])
+def test_the_common_cases_reach_every_tile(monkeypatch, card):
     monkeypatch.setattr(cases.card, "card_for", lambda device: card)
     reached = set()
     for name in (name for name in cases.COMMON if name.startswith("attention")):
@@ -48,6 +48,6 @@ def test_the_common_cases_reach_every_tile(monkeypatch):
         reached.add((stored, choose_tiling(*q.shape[:2], indices.shape[1], stored, card).tile))
     assert reached == {
         (stored, tile)
-        for (stored, _), choice in TILES.items()
+        for (stored, _), choice in tiles_for(card).items()
         for tile in (choice.small, choice.large)
     }

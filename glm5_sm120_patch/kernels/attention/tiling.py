@@ -7,7 +7,7 @@ import triton
 
 from glm5_sm120_patch.core.cache_formats import FP8, NVFP4, SIXTEEN_BIT, CacheFormat
 from glm5_sm120_patch.kernels.attention.merge import MOST_SPLITS
-from glm5_sm120_patch.kernels.common.card import Card
+from glm5_sm120_patch.kernels.common.card import RTX_SHARED_BYTES, Card
 
 _QUERY_BYTES = SIXTEEN_BIT.row_bytes()
 _SMALL_BUFFER_BYTES = 2048
@@ -71,6 +71,16 @@ TILES = {
     (NVFP4, 16): Choice(_FEW_TOKENS_16_HEADS, _NVFP4_16_HEADS, most_heads=1),
     (NVFP4, 32): Choice(_NVFP4_16_HEADS, _32_HEADS),
 }
+_SHORT_16_HEADS = Tile(16, 32, warps=4, buffers=1, programs=2, loads=_ROPE_FIRST)
+# With 100 KB of shared memory only one _16_HEADS fits, and nothing hides its wait for keys.
+RTX_TILES = TILES | {
+    (SIXTEEN_BIT, 16): Choice(_SHORT_16_HEADS._replace(buffers=2), _16_HEADS),
+    (FP8, 16): Choice(_FEW_TOKENS_16_HEADS, _SHORT_16_HEADS, most_heads=1),
+}
+
+
+def tiles_for(card: Card) -> dict[tuple[CacheFormat, int], Choice]:
+    return RTX_TILES if card.multiprocessor_shared_bytes <= RTX_SHARED_BYTES else TILES
 
 
 @functools.lru_cache(maxsize=1 << 15)
@@ -87,7 +97,7 @@ def choose_tiling(
     With `is_invariant`, a token's sums are taken in the same order in a batch of any size.
     """
     tile_heads = min(max(triton.next_power_of_2(heads), 8), 32)
-    choice = TILES[cache, tile_heads]
+    choice = tiles_for(card)[cache, tile_heads]
     is_large = tokens * max(heads, 8) > choice.most_heads * card.multiprocessors
     tile = choice.large if is_large or is_invariant else choice.small
     programs = tokens * _ceil_div(heads, tile.heads)

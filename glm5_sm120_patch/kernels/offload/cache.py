@@ -17,7 +17,7 @@ from glm5_sm120_patch.kernels.offload.moves import RUNS, UNIT_BYTES, move_kernel
 from glm5_sm120_patch.kernels.offload.placement import place_kernel
 from glm5_sm120_patch.kernels.quantised.weight import Weight
 
-_PROGRAMS, _BLOCK = (1, 1 << 15) if INTERPRETED else (8, 4096)
+_PROGRAMS, _BLOCK = (1, 1 << 15) if INTERPRETED else (16, 4096)
 
 
 class ExpertCache:

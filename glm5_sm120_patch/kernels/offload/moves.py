@@ -43,9 +43,9 @@ def move_kernel(
             for first in range(tl.program_id(0) * BLOCK, words, tl.num_programs(0) * BLOCK):
                 at = first + tl.arange(0, BLOCK)
                 is_word = at < words
-                coming = tl.load(host + far + at, is_word, cache_modifier=".cg")
+                coming = tl.load(host + far + at, is_word)
                 if victim >= 0:
-                    leaving = tl.load(card + near + at, is_word, cache_modifier=".cg")
+                    leaving = tl.load(card + near + at, is_word)
                     tl.store(card + near + at, coming, is_word)
                     tl.store(host + far + at, leaving, is_word)
                 else:

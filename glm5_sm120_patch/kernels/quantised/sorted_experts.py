@@ -21,23 +21,26 @@ _SUM_COLUMNS = 1024
 @triton.jit(
     do_not_specialize=[
         *("x_octets", "routes_per_row", "groups", "staged_groups", "row_groups"),
-        *("expert_rows", "first_row", "row_octets", "row_tiles"),
+        *("expert_rows", "first_row", "row_octets", "row_tiles", "fewest", "most"),
     ]
 )
 def _expert_kernel(
     x, x_octets, routes_per_row,  # sizes come in eights, so that Triton knows them to be aligned
     first, second, groups, row_groups,  # the second is up, if the first is gate
     staged_first, staged_second, staged_groups,
-    expert_rows, first_row, row_octets, row_tiles, order, tiles, out, limit,
+    expert_rows, first_row, row_octets, row_tiles, order, tiles, fewest, most, out, limit,
     FIRST: tl.constexpr, SECOND: tl.constexpr,
     BLOCKS: tl.constexpr, ROUTES: tl.constexpr, ROWS: tl.constexpr, USE_PDL: tl.constexpr,
 ):  # fmt: skip
-    """Multiply one tile of an expert's routes by some of its rows from `first_row` on."""
+    """Multiply one tile of an expert's routes by some of its rows from `first_row` on.
+
+    It takes only the tiles from whose start on an expert has `fewest` to `most` routes.
+    """
     tiles = after_earlier_kernels(tiles, USE_PDL)
     rows = row_octets * 8
     tile = tiles + 3 * (tl.program_id(0) // row_tiles)
     expert, start, end = tl.load(tile), tl.load(tile + 1), tl.load(tile + 2)
-    if start < end:
+    if (end - start >= fewest) & (end - start <= most):
         routes, x_offsets, are_live = (), (), ()
         for block in tl.static_range(BLOCKS):
             place = start + block * ROUTES + tl.arange(0, ROUTES)
@@ -138,20 +141,25 @@ def _project(
     """
     _, expert_rows, columns = weights[0].shape
     out = x.new_empty(len(order), len(rows))
-    row_tiles = triton.cdiv(len(rows), tile.rows * tile.turns)
-    _expert_kernel[(len(tiles) * row_tiles,)](
-        *(x, x.stride(0) // 8, len(order) // len(x)),
-        *(weights[0].data, weights[-1].data, weights[0].groups, columns // GROUP),
-        *(weights[0].staged, weights[-1].staged, weights[0].staged_groups),
-        *(expert_rows, rows.start, len(rows) // 8, row_tiles, order, tiles, out, limit),
-        FIRST=weights[0].layout,
-        SECOND=weights[1].layout if weights[1:] else None,
-        BLOCKS=triton.cdiv(tile.routes, tiling.BLOCK_ROUTES),
-        ROUTES=min(tile.routes, tiling.BLOCK_ROUTES),
-        ROWS=tile.rows,
-        num_warps=tile.warps,
-        num_stages=tile.stages,
-        maxnreg=tile.registers if {w.type_name for w in weights} <= tiling.LEAN_TYPES else None,
-        **card_for(x.device).pdl_keywords,
-    )
+    launches = [(tile, 1, len(order))]
+    if short := tiling.tail_tile(tile, expert_rows, is_down=len(weights) == 1):
+        launches = [(tile, short.routes + 1, len(order)), (short, 1, short.routes)]
+    for each, fewest, most in launches:
+        row_tiles = triton.cdiv(len(rows), each.rows * each.turns)
+        _expert_kernel[(len(tiles) * row_tiles,)](
+            *(x, x.stride(0) // 8, len(order) // len(x)),
+            *(weights[0].data, weights[-1].data, weights[0].groups, columns // GROUP),
+            *(weights[0].staged, weights[-1].staged, weights[0].staged_groups),
+            *(expert_rows, rows.start, len(rows) // 8, row_tiles),
+            *(order, tiles, fewest, most, out, limit),
+            FIRST=weights[0].layout,
+            SECOND=weights[1].layout if weights[1:] else None,
+            BLOCKS=triton.cdiv(each.routes, tiling.BLOCK_ROUTES),
+            ROUTES=min(each.routes, tiling.BLOCK_ROUTES),
+            ROWS=each.rows,
+            num_warps=each.warps,
+            num_stages=each.stages,
+            maxnreg=each.registers_for(*(weight.type_name for weight in weights)),
+            **card_for(x.device).pdl_keywords,
+        )
     return out

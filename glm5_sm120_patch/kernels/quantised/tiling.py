@@ -45,16 +45,25 @@ class Tile(NamedTuple):
     turns: int = 1
     """The tiles of rows that one program takes in turn. Short rows would not repay its start."""
     warps: int = 4
-    registers: int | None = None
-    """A limit that lets one more program run, for LEAN_TYPES. Others would spill under it."""
+    registers: tuple[int | None, int | None] = (None, None)
+    """Limits that let one more program run, for LEAN_TYPES and for the IQ types."""
+
+    def registers_for(self, *type_names: str) -> int | None:
+        """Other types would spill under a limit."""
+        others = set(type_names) - LEAN_TYPES
+        return self.registers[bool(others)] if all(n.startswith("IQ") for n in others) else None
 
 
-LEAN_TYPES = {"Q4_0", "Q4_1", "Q4_K"}
+LEAN_TYPES = {"Q4_0", "Q4_1", "Q4_K", "NVFP4", "MXFP4", "INT4_32", "INT4_128"}
+_FEW = (128, 128)
 # By the most routes that an expert has on average: the tiles for gate and up, and for down.
 # Other shapes can be ten times slower: Triton must give each warp its own rows.
 TILES = {
-    3: (Tile(8, 64, stages=3, registers=96), Tile(8, 128, stages=2, turns=4)),
-    12: (Tile(16, 64, stages=3), Tile(16, 128, stages=2, turns=4)),
+    3: (
+        Tile(8, 64, stages=3, registers=(96, 128)),
+        Tile(8, 128, stages=2, turns=4, registers=_FEW),
+    ),
+    12: (Tile(16, 64, stages=3, registers=_FEW), Tile(16, 128, stages=2, turns=4, registers=_FEW)),
     64: (Tile(32, 64, stages=3), Tile(32, 128, stages=3, turns=4)),
     math.inf: (Tile(96, 128, stages=3, warps=8), Tile(96, 256, stages=2, turns=12, warps=8)),
 }
@@ -84,6 +93,17 @@ def expert_tiles(routes: int, experts: int, hidden: int, width: int) -> tuple[Ti
         first._replace(rows=_rows(first.rows, width)),
         second._replace(rows=_rows(second.rows, hidden)),
     )
+
+
+def tail_tile(tile: Tile, rows: int, is_down: bool) -> Tile | None:
+    """Return the tile for an expert's last routes if they fill one block, where `tile` has more.
+
+    An empty block takes as long as a full one.
+    """
+    if tile.routes <= BLOCK_ROUTES:
+        return None
+    short = next(pair[is_down] for pair in TILES.values() if pair[0].routes == BLOCK_ROUTES)
+    return short._replace(rows=_rows(short.rows, rows))
 
 
 def _warps(columns: int, most: int) -> int:
