@@ -9,27 +9,24 @@ from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
-from engines.gpu.checkpoints import FLASH_NVFP4, ON_GPU, AnyPool
+from engines.cpu.published_flash import MODEL
+from engines.gpu.checkpoints import FLASH_NVFP4, ON_GPU, TEXT_ONLY, AnyPool
 from harness import gpu, ranks_on_gpus
 from harness.engine import expert_audit
 from harness.engine.scenario import Scenario, mtp, random_prompts
 from harness.gguf_models.spec import GgufSpec
-from harness.models.spec import FLASH
 
 from glm5_sm120_patch.kernels.offload.staging import MOST_FETCHING_TOKENS
 
 GGUF = GgufSpec(layers="FSS", mtp=True, expert_width=512, experts=6, active_experts=2)
-SMALL_FLASH = replace(
-    FLASH,
-    layers="LFL",
-    mtp=True,
-    experts=6,
-    active_experts=2,
-    quantization=FLASH_NVFP4.quantization,
-)
+SMALL_FLASH = replace(MODEL, layers="LFL", experts=6, active_experts=2)
+SMALL_FLASH = replace(SMALL_FLASH, quantization=FLASH_NVFP4.quantization)
 MANY = {"experts": 32, "active_experts": 4}
 ON_CPU = Scenario(
-    GGUF, engine_args=mtp(1) | {"moe_backend": "auto"}, faults=("offload_from_cpu",), timeout=1200
+    GGUF,
+    engine_args=mtp(1) | TEXT_ONLY | {"moe_backend": "auto"},
+    faults=("offload_from_cpu",),
+    timeout=1200,
 )
 # Each with the GiB of about half of its experts.
 MODELS = {

@@ -18,11 +18,14 @@ HAS_TILELANG = bool(importlib.util.find_spec("tilelang"))
 FLASH_GGUF = GgufSpec(
     family="flash", layers="LFLF", top_k=2048, hidden=1024, vocabulary=4096, mtp=True, mix="flash"
 )
-FLASH_NVFP4 = replace(FLASH, quantization="flash-linear-attention", mhc=True)
+FLASH_NVFP4 = replace(
+    FLASH, quantization="flash-linear-attention", mhc=True, vision=True, tower=True
+)
+TEXT_ONLY = {"language_model_only": True}
 ON_GPU = replace(
     OURS,
     batches={},
-    engine_args=BF16 | mtp(1) | {"kernel_config": {"enable_jit_warmup": HAS_TILELANG}},
+    engine_args=BF16 | mtp(1) | TEXT_ONLY | {"kernel_config": {"enable_jit_warmup": HAS_TILELANG}},
     faults=(*OURS.faults, "skip_autotuning", *["mix_streams_in_torch"] * (not HAS_TILELANG)),
 )
 _TWO_RANKS = replace(ON_GPU, engine_args=ON_GPU.engine_args | {"tensor_parallel_size": 2})
