@@ -48,7 +48,7 @@ test-gpu: $(INSTALLED)
 test-sanitizer: $(INSTALLED)
 	for file in $(SANITIZED); do \
 	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 \
-	--kernel-name 'regex=^_[a-z]' $(BIN)/python -m pytest -m any_device tests/$$file || exit; done
+	--kernel-name 'regex=^(_[a-z]|place_|move_)' $(BIN)/python -m pytest -m any_device tests/$$file || exit; done
 
 $(BIN)/uv:
 	$(PYTHON) -m venv .venv

@@ -83,13 +83,17 @@ def _files(package: str, pattern: str) -> list[Path]:
 _MARLIN_BY_OPTION = {"moe_backend": "Marlin's experts", "linear_backend": "dense Marlin"}
 
 
-def check_marlin(spec: ModelSpec, vllm_config: Any, sm: int, beside_ours: bool = False) -> None:
-    weights = Quantization.of(spec)
+def groups_on_marlin(weights: Quantization, vllm_config: Any, sm: int) -> list[Quantization]:
+    """List the formats for which vLLM would choose Marlin."""
     # NVFP4's other kernels need Blackwell, and take no adapters.
     only_marlin = ("int4", "NVFP4") if sm < 100 or vllm_config.lora_config else "int4"
-    groups = [
-        g for g in weights.groups or [weights] if g.keeps_inputs or g.name.endswith(only_marlin)
-    ]
+    groups = weights.groups or [weights]
+    return [group for group in groups if group.keeps_inputs or group.name.endswith(only_marlin)]
+
+
+def check_marlin(spec: ModelSpec, vllm_config: Any, sm: int, beside_ours: bool = False) -> None:
+    weights = Quantization.of(spec)
+    groups = groups_on_marlin(weights, vllm_config, sm)
     groups = [group for group in groups if not (beside_ours and group.is_read_by_us)]
     on_marlin = dataclasses.replace(weights, groups=tuple(groups)) if weights.groups else weights
     for option, kernel in _MARLIN_BY_OPTION.items():

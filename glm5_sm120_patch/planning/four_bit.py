@@ -15,7 +15,6 @@ from glm5_sm120_patch.models.spec import ModelSpec
 from glm5_sm120_patch.planning import driver, limits, nvcc, offload
 
 FEATURE = "our 4-bit kernels"
-OFFLOADING = "only with them do offloaded experts follow the traffic"
 _CHOICES = ("auto", "ours", "vllm")
 _SAMPLED_SHARDS = 4
 
@@ -37,7 +36,7 @@ def why_ours(spec: ModelSpec, vllm_config: Any, sm: int) -> str | None:
     if obstacle or {kernels.moe_backend, kernels.linear_backend} != {"auto"}:
         return None
     if offload.asked_gib(vllm_config):
-        return OFFLOADING
+        return "only with them do offloaded experts follow the traffic"
     try:
         driver.check_marlin(spec, vllm_config, sm)
     except Refusal:
@@ -46,6 +45,9 @@ def why_ours(spec: ModelSpec, vllm_config: Any, sm: int) -> str | None:
         return "vLLM's need an nvcc that this machine lacks"
     if weights.has_nvfp4 and _has_unequal_scales(vllm_config):
         return "vLLM's would give fused matrices one global scale"
+    on_marlin = driver.groups_on_marlin(weights, vllm_config, sm)
+    if all(group in on_marlin for group in weights.groups or [weights] if group.is_read_by_us):
+        return "they are faster than Marlin, which vLLM would take"
     return None
 
 

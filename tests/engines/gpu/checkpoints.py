@@ -42,9 +42,9 @@ def _without_nvcc(form):
 
 
 SCENARIOS = {
-    "flash-gguf-tp2": replace(_TWO_RANKS, model=replace(FLASH_GGUF, expert_width=512)),
+    "flash-gguf-tp2": replace(_TWO_RANKS, model=replace(FLASH_GGUF, heads=2, expert_width=512)),
     "flash-nvfp4-tp2": replace(_TWO_RANKS, model=FLASH_NVFP4),
-    "glm5-nvfp4": _without_nvcc("nvfp4"),
+    "glm5-nvfp4": _without_nvcc("nvfp4-own-scales"),
     "glm5-int4": _without_nvcc("int4"),
 }
 

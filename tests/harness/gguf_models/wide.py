@@ -32,7 +32,7 @@ def write(spec, root):
 def write_twin(written):
     """The dequantised weights, for transformers."""
     config, names = written.spec.config(), []
-    for name, _ in layout.target(read(config, "", False)[0]):
+    for name in (weight.name for weight in layout.target(read(config, "", False)[0])):
         experts = range(written.spec.experts if ".experts." in name else 1)
         names += [name.replace(".experts.", f".experts.{number}.") for number in experts]
     checkpoint._save(written.twin, config, convert.read_back(written.shards, names, written.spec))
