@@ -1,11 +1,13 @@
 """llama.cpp's kernels as a peer, through the C interface of its ggml libraries.
 
 A time is the sum of the GPU's kernel times. It leaves out the gaps between launches, which ours
-includes.
+includes. On the CPU it is by the clock, on every core.
 """
 
 import contextlib
 import ctypes
+import os
+import timeit
 from ctypes import c_bool, c_int, c_int64, c_size_t, c_void_p
 from pathlib import Path
 
@@ -33,6 +35,8 @@ class Library:
         start = getattr(kernels, f"ggml_backend_{device}_init")
         start.restype = c_void_p
         self.backend, self.device = c_void_p(start(0)), device
+        if device == "cpu":
+            kernels.ggml_backend_cpu_set_n_threads(self.backend, os.cpu_count())
         self._weights, self._stores = {}, []
 
     def hold(self, weights):
@@ -63,12 +67,15 @@ class Library:
             results = [build(graph, *call) for call in calls]
             graph.load()
             graph.compute()
-            activity = getattr(torch.profiler.ProfilerActivity, self.device.upper())
-            with torch.profiler.profile(activities=[activity]) as profile:
-                for _ in range(ROUNDS):
-                    graph.compute()
-            total = sum(event.device_time_total for event in profile.key_averages())
-            return total / ROUNDS / len(calls), graph.fetch(*results[-1])
+            return self._microseconds(graph) / len(calls), graph.fetch(*results[-1])
+
+    def _microseconds(self, graph):
+        if self.device == "cpu":
+            return 1e6 * min(timeit.repeat(graph.compute, number=1, repeat=ROUNDS))
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+            for _ in range(ROUNDS):
+                graph.compute()
+        return sum(event.device_time_total for event in profile.key_averages()) / ROUNDS
 
 
 class _Graph:

@@ -18,6 +18,7 @@ from glm5_sm120_patch.planning import driver, four_bit, nvcc
 from glm5_sm120_patch.shim.plan import KEY, Plan
 
 OLD, NEW = (13, 0), (13, 2)
+FASTER = "they are faster than Marlin, which vLLM would take"
 WEIGHTS_ONLY = {"config_groups": {"group_0": {"input_activations": None}}}
 IN_SIXTEENS = {
     "config_groups": {"0": {"weights": {"type": "int", "num_bits": 4, "group_size": 16}}}
@@ -25,12 +26,13 @@ IN_SIXTEENS = {
 pytestmark = pytest.mark.xdist_group("four-bit-kernels")
 
 
-def engine_of(model="absent", backend="auto", dp=1):
+def engine_of(model="absent", backend="auto", dp=1, offload=0):
     return SimpleNamespace(
         model_config=SimpleNamespace(model=str(model), revision=None, hf_token=None),
         load_config=SimpleNamespace(download_dir=None),
         kernel_config=SimpleNamespace(moe_backend=backend, linear_backend="auto"),
         parallel_config=SimpleNamespace(data_parallel_size=dp, enable_eplb=False),
+        cache_config=SimpleNamespace(cpu_offload_gb=offload),
         lora_config=None,
         speculative_config=None,
     )
@@ -58,25 +60,27 @@ def why(monkeypatch):
 @pytest.mark.parametrize(
     ("form", "machine", "reason"),
     [
-        ("int4", {}, "vLLM's"),
+        ("int4", {}, FASTER),
         ("int4", {"version": OLD}, "the driver is too old for Marlin"),
         ("mxfp4", {"version": OLD}, "the driver is too old for Marlin"),
-        ("int4", {"version": OLD, "sm": 86}, "vLLM's"),
+        ("int4", {"version": OLD, "sm": 86}, FASTER),
         ("int4", {"version": OLD, "backend": "triton"}, "vLLM's"),
         ("int4", {"version": OLD, "asked": "vllm"}, "vLLM's"),
         ("int4", {"version": OLD, "dp": 2}, "vLLM's"),
         ("nvfp4", {"version": OLD}, "vLLM's"),
         ("nvfp4", {"has_nvcc": False}, "vLLM's need an nvcc that this machine lacks"),
-        ("nvfp4", {"has_nvcc": False, "sm": 89}, "vLLM's"),
+        ("nvfp4", {"has_nvcc": False, "sm": 89}, FASTER),
         ("nvfp4", {"asked": " Ours"}, f"{settings.FOUR_BIT} is ours"),
         ("nvfp4", {"version": OLD, "keys": WEIGHTS_ONLY}, "the driver is too old for Marlin"),
         ("nvfp4", {"asked": "ours", "keys": {"weight_scale_encoding": "csf"}}, "vLLM's"),
         ("int4", {"version": OLD, "keys": {"transform_config": {"a": 1}}}, "vLLM's"),
         ("int4", {"version": OLD, "keys": IN_SIXTEENS}, "vLLM's"),
+        ("nvfp4", {"offload": 1}, "only with them do offloaded experts follow the traffic"),
+        ("nvfp4", {"offload": 1, "backend": "cutlass"}, "vLLM's"),
         ("fp8", {"asked": "ours"}, "vLLM's"),
     ],
 )
-def test_ours_serve_where_vllms_cannot(why, form, machine, reason):
+def test_ours_serve_where_vllms_cannot_or_are_slower(why, form, machine, reason):
     assert why(form, **machine) == reason
 
 

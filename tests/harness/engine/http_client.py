@@ -85,7 +85,7 @@ class HttpClient(Connection):
     def __init__(self, model, arguments):
         super().__init__(model, free_port())
         address = {"host": HOST, "port": self.port, "enable_prompt_tokens_details": True}
-        server = serve(model, arguments | address)
+        self.process = server = serve(model, arguments | address)
         while not self._is_healthy():
             if server.poll() is not None:
                 raise RuntimeError(f"vllm serve exited with status {server.returncode}")
