@@ -47,7 +47,7 @@ def why_ours(spec: ModelSpec, vllm_config: Any, sm: int) -> str | None:
         return "vLLM's would give fused matrices one global scale"
     on_marlin = driver.groups_on_marlin(weights, vllm_config, sm)
     if all(group in on_marlin for group in weights.groups or [weights] if group.is_read_by_us):
-        return "they are faster than Marlin, which vLLM would take"
+        return "they decode faster than Marlin, which vLLM would take"
     return None
 
 
@@ -80,6 +80,9 @@ def describe(spec: ModelSpec, reason: object) -> str | None:
 def _unsupported_flag(vllm_config: Any) -> str | None:
     flags = limits.flags_against_packed_weights(vllm_config)
     flags["--quantization-config"] = getattr(vllm_config.model_config, "quantization_config", None)
+    # These restore the parameters of the engine that saved them.
+    loader = vllm_config.load_config.load_format
+    flags[f"--load-format {loader}"] = "sharded" in loader or loader == "tensorizer"
     found = next((flag for flag in flags if flags[flag]), None)
     return found and f"they do not support {found}. Remove that"
 

@@ -116,10 +116,10 @@ def layer_rows(pipes, rounds, lists_launches):
                 print(f"{at:10.1f} to {at + microseconds:8.1f}  {name[:70]}", file=sys.stderr)
 
 
-def whole_rows(path, layers, rounds):
+def whole_rows(path, layers, rounds, models):
     """Yields the rates of all layers. One engine fills an H100, decoding at half the context."""
-    for model, arguments in WHOLE.items():
-        engines = {model: build(path, layers, True, CONTEXT // 2, **arguments)}
+    for model in models or WHOLE:
+        engines = {model: build(path, layers, True, CONTEXT // 2, **WHOLE[model])}
         with side_by_side.running(engines) as pipes:
             row = {"indexers": model} | side_by_side.ask(pipes[model], "start_up", None)
             for batch in (1, 32, PROMPT):
@@ -129,8 +129,8 @@ def whole_rows(path, layers, rounds):
 
 
 def rows(folder, options):
-    if options.whole:
-        yield from whole_rows(write(folder, 8, 78, 3), 78, options.rounds)
+    if options.whole is not None:
+        yield from whole_rows(write(folder, 8, 78, 3), 78, options.rounds, options.whole)
         return
     paths = {ranks: write(folder, ranks, options.layers, 1) for ranks in TARGETS}
     keys = itertools.product(TARGETS, (True, False))
@@ -144,7 +144,9 @@ def main(arguments=None):
     parser.add_argument("--layers", type=int, default=5)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--launches", action="store_true", help="list the fused layer's launches")
-    parser.add_argument("--whole", action="store_true", help="rates of all 78 layers, in 61 GB")
+    parser.add_argument(
+        "--whole", nargs="*", choices=WHOLE, help="rates of all 78 layers, in 61 GB"
+    )
     options, is_ok = parser.parse_args(arguments), True
     with tempfile.TemporaryDirectory() as folder:
         for row in rows(folder, options):

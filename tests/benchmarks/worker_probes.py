@@ -26,12 +26,12 @@ class Probes:
         self.get_model().model.embed_tokens.weight.data.normal_(0, 1000)
 
     def costs_of_loading(self):
-        """The GiB of the weights, and of the rest by vLLM's memory profile, if it took one."""
+        """The GiB of the weights, and of vLLM's memory profile. Its log has the graphs'."""
         weights = self.model_runner.model_memory_usage
         sizes = {"weights_gib": weights}
-        if graphs := getattr(self, "cudagraph_memory_estimate", 0):
+        if hasattr(self, "total_consumed"):
             sizes["other_held_gib"] = self.total_consumed - weights
-            sizes["step_gib"], sizes["graphs_gib"] = self.peak_activation_memory - graphs, graphs
+            sizes["step_gib"] = self.peak_activation_memory - self.cudagraph_memory_estimate
         return {name: round(size / 2**30, 2) for name, size in sizes.items()}
 
     def start_counting_routes(self):

@@ -18,7 +18,7 @@ from glm5_sm120_patch.planning import driver, four_bit, nvcc
 from glm5_sm120_patch.shim.plan import KEY, Plan
 
 OLD, NEW = (13, 0), (13, 2)
-FASTER = "they are faster than Marlin, which vLLM would take"
+FASTER = "they decode faster than Marlin, which vLLM would take"
 WEIGHTS_ONLY = {"config_groups": {"group_0": {"input_activations": None}}}
 IN_SIXTEENS = {
     "config_groups": {"0": {"weights": {"type": "int", "num_bits": 4, "group_size": 16}}}
@@ -26,10 +26,10 @@ IN_SIXTEENS = {
 pytestmark = pytest.mark.xdist_group("four-bit-kernels")
 
 
-def engine_of(model="absent", backend="auto", dp=1, offload=0):
+def engine_of(model="absent", backend="auto", dp=1, offload=0, loader="auto"):
     return SimpleNamespace(
         model_config=SimpleNamespace(model=str(model), revision=None, hf_token=None),
-        load_config=SimpleNamespace(download_dir=None),
+        load_config=SimpleNamespace(download_dir=None, load_format=loader),
         kernel_config=SimpleNamespace(moe_backend=backend, linear_backend="auto"),
         parallel_config=SimpleNamespace(data_parallel_size=dp, enable_eplb=False),
         cache_config=SimpleNamespace(cpu_offload_gb=offload),
@@ -67,6 +67,8 @@ def why(monkeypatch):
         ("int4", {"version": OLD, "backend": "triton"}, "vLLM's"),
         ("int4", {"version": OLD, "asked": "vllm"}, "vLLM's"),
         ("int4", {"version": OLD, "dp": 2}, "vLLM's"),
+        ("int4", {"loader": "sharded_state"}, "vLLM's"),
+        ("int4", {"loader": "tensorizer"}, "vLLM's"),
         ("nvfp4", {"version": OLD}, "vLLM's"),
         ("nvfp4", {"has_nvcc": False}, "vLLM's need an nvcc that this machine lacks"),
         ("nvfp4", {"has_nvcc": False, "sm": 89}, FASTER),

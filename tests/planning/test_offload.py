@@ -8,7 +8,9 @@ from harness.doctor import GLM5_NVFP4
 from harness.engine import runner
 from harness.engine.scenario import Scenario
 from harness.models import checkpoint
+from harness.models.quantize import FORMATS
 from harness.models.spec import ModelSpec
+from harness.releases import NEW_MODEL_CODE
 
 from glm5_sm120_patch import models
 from glm5_sm120_patch.checkpoint import config
@@ -48,6 +50,19 @@ def test_a_node_holds_its_own_ranks_offload(monkeypatch, plan, asked, ranks, nod
 def test_a_spark_cannot_offload(vllm):
     assert "has one memory" in vllm.start(sm=121, cpu_offload_gb=1)["error"]
     assert vllm.start(sm=120, cpu_offload_gb=1)["error"] is None
+
+
+def test_a_step_repays_the_copy_of_offloaded_experts_unless_the_user_sized_it(sessions):
+    def step(form="int4", **arguments):
+        declared = {"quantization_config": FORMATS[form].config}
+        seen = sessions(NEW_MODEL_CODE).start(config=declared, max_model_len=8192, **arguments)
+        assert seen["error"] is None
+        return seen["step"]
+
+    assert step() == step("fp8", cpu_offload_gb=1) == 2048
+    assert step(cpu_offload_gb=1) == 8192
+    assert step(cpu_offload_gb=1, max_num_batched_tokens=512) == 512
+    assert offload.step_tokens(8192) == offload.step_tokens(16_384) == 16_384
 
 
 @pytest.mark.slow

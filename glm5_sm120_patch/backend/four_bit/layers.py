@@ -15,6 +15,7 @@ from vllm.model_executor.layers.linear import LinearBase
 from glm5_sm120_patch.backend.four_bit.formats import DIVISOR, SCALES, Format, format_of
 from glm5_sm120_patch.backend.quantised.layers import PackedExperts, PackedLinear
 from glm5_sm120_patch.backend.quantised.slices import QuantisedTensor, Store
+from glm5_sm120_patch.core import settings
 from glm5_sm120_patch.core.errors import Refusal
 from glm5_sm120_patch.kernels import four_bit
 
@@ -67,7 +68,7 @@ class FourBitLinear(PackedLinear):
         if part is None and len(places) > 1:
             raise Refusal(
                 f"the checkpoint holds {self._prefix}'s parts as one tensor, which our kernels "
-                "do not read. Use a checkpoint that holds them apart, as published ones do."
+                f"do not read. Use one that holds them apart, or set {settings.FOUR_BIT}=vllm."
             )
         _store(layer, *places[part or 0], 0, self._form, leaf, tensor)
 

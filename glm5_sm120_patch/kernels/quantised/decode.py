@@ -10,6 +10,7 @@ import triton.language as tl
 from glm5_sm120_patch.kernels.common.formats import narrow
 from glm5_sm120_patch.kernels.quantised import codebooks, decode_pairs
 from glm5_sm120_patch.kernels.quantised.instructions import (
+    fma,
     halves,
     in_register,
     load,
@@ -120,9 +121,11 @@ def _four_bit_table(planes, is_live, LAYOUT: tl.constexpr):
         scale = _half(planes[1])
     else:
         scale = _times(_half(planes[2]), planes[1], 32)
-    # Centred first: these scales are too long for `_centred` to be exact.
-    levels = _tiny_bytes(codes) * _BYTE_UNIT - _LEVEL_OFFSET
-    return levels * repeated(tl.where(is_live, scale, 0.0), 32)
+    # IQ4_XS's scales are too long for `_centred` to be exact, unless its two steps are fused.
+    scale = tl.where(is_live, scale, 0.0)
+    return fma(
+        _tiny_bytes(codes), repeated(scale * _BYTE_UNIT, 32), repeated(scale * -_LEVEL_OFFSET, 32)
+    )
 
 
 @triton.jit

@@ -108,6 +108,14 @@ def halves(words):
 
 
 @triton.jit
+def fma(a, b, c):
+    if _INTERPRETED:  # it would round the product
+        return (a.to(tl.float64) * b.to(tl.float64) + c.to(tl.float64)).to(tl.float32)
+    else:
+        return tl.fma(a, b, c)
+
+
+@triton.jit
 def as_pairs(words):
     """Return each word's two bf16 values."""
     return tl.interleave(words.to(tl.uint16), (words >> 16).to(tl.uint16)).to(

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from engines import checks
 from engines.cpu.published_flash import MODEL
+from engines.flag_checks import PREFETCH
 from harness.agreement import DRAFT_REGRET_LIMIT, ROUNDING_LIMIT, SHARE_OF_DENSE_LIMIT
 from harness.engine.marks import Suite
 from harness.engine.scenario import Batch, Scenario, mtp, parallel, random_prompts
@@ -39,6 +40,7 @@ SERVING = {
     "int4-tp2": serving("int4", TWO_RANKS, self_tests=True),
     "int4-by-64-ep2": serving("int4-by-64", BY_EXPERT, sm=80),
     "int4-fp16": serving("int4", {"dtype": "float16", "kv_cache_dtype": "float16"}, sm=86),
+    "int4-prefetched": serving("int4", UNNAMED | PREFETCH, environment={}),
     "mxfp4": serving("mxfp4", self_tests=True),
     "flash-by-layer": serving(
         "flash-by-layer", UNNAMED | MXFP8_DRAFT, environment={}, **WITH_FP8_DRAFT
@@ -96,7 +98,7 @@ def test_the_self_test_covers_the_types(engine):
 
 @on_engines("offload")
 def test_routed_experts_are_offloaded_first(engine):
-    assert any(name.endswith("gate_blocks") for name in engine.worker.offloaded)
+    assert any(name.endswith("host_gate_blocks") for name in engine.worker.offloaded)
     assert all(".experts." in name for name in engine.worker.offloaded)
 
 

@@ -36,12 +36,12 @@ def int4(weight, group=INT4_GROUP):
 
 def nvfp4(weight, own_scale=False):
     """vLLM keeps one global scale for fused matrices, so by default it follows from the shape."""
-    largest = 8 * weight.shape[1] ** -0.5  # no weight is larger
+    largest = 8 * weight.shape[1] ** -0.5  # hardly a weight is larger
     if own_scale:  # up to four times as much, by the last bits of a weight
         largest *= 1 + weight[0, 0].abs().item() * 1e6 % 3
     overall = torch.tensor(largest / (E2M1_VALUES[-1].item() * E4M3_MAX))
     groups = weight.unflatten(1, (-1, NVFP4_GROUP))
-    scales = (groups.abs().amax(-1) / E2M1_VALUES[-1] / overall).to(E4M3)
+    scales = (groups.abs().amax(-1) / E2M1_VALUES[-1] / overall).clamp(max=E4M3_MAX).to(E4M3)
     packed, values = _e2m1(groups, scales.float() * overall)
     stored = {
         "weight": packed,

@@ -61,6 +61,7 @@ def start(sm=120, environment=None, **settings):
         config = make_config(**settings)
         seen["plan"] = config.additional_config.get("glm5_sm120_patch")
         seen["decode_backend"] = config.additional_config.get("decode_backend")
+        seen["step"] = config.scheduler_config.max_num_batched_tokens
         seen["cache_dtype"] = config.cache_config.cache_dtype
         seen["draft_cache_dtype"] = getattr(config.speculative_config, "kv_cache_dtype", None)
         seen["draft_dcp"] = getattr(
