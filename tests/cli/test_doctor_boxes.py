@@ -80,7 +80,7 @@ def test_the_answer_comes_first_and_fits_a_screen(published, capsys, cards, mode
 def test_two_3090s_hear_what_they_can_hold_and_not_a_tp_that_they_lack(doctor, published):
     problem = found(doctor(published(GLM5_4_BITS), *box("2 RTX 3090, 128 GiB of RAM")))["fit"]
     assert "tp" not in problem
-    assert 120 < int(re.search(r"a GGUF file may have about (\d+) GB", problem)[1]) < 160
+    assert 120 < int(re.search(r"a GGUF or 4-bit one may have (\d+) GB", problem)[1]) < 160
     ram = int(re.search(r"takes (\d+) GiB of RAM", problem)[1])
     assert doctor(published(GLM5_4_BITS), *box(f"2 RTX 3090, {ram} GiB of RAM"))["ok"]
 
@@ -154,7 +154,8 @@ def test_the_ceiling_is_a_tokens_bytes_over_the_bandwidth(doctor, published):
     assert seconds("-tp", "1") == pytest.approx(read / 1792e9, rel=0.01)
     assert seconds("-tp", "1", "-pp", "4") == pytest.approx(seconds("-tp", "1"))
     slower = seconds("-tp", "1", "--cpu-offload-gb", "64") - seconds("-tp", "1")
-    assert slower == pytest.approx(64 * 2**30 * 8 / 256 * (1 / 53e9 - 1 / 1792e9))
+    misses = 0.2 + 0.5 * 64 * 2**30 / (75 * 256 * expert)  # of those that even routes would have
+    assert slower == pytest.approx(misses * 64 * 2**30 * 8 / 256 * (1 / 53e9 - 1 / 1792e9))
 
 
 @pytest.mark.parametrize(

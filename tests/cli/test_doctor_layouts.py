@@ -22,7 +22,9 @@ def split(fit):
 
 def test_glm5_in_nvfp4_takes_three_stages_of_two_on_six_cards(doctor, config, capsys):
     report = doctor(config(), *PRO_6000, "--cards", "6")
-    assert [split(each) for each in report["layouts"]] == [(2, 3, 1), (2, 3, 2), (1, 6, 1)]
+    *whole, offloaded = report["layouts"]
+    assert [split(each) for each in whole] == [(2, 3, 1), (2, 3, 2), (1, 6, 1)]
+    assert (split(offloaded), offloaded["cpu_offload_gb"] > 0) == ((4, 1, 1), True)
     assert report["serve"] == f"vllm serve MODEL -tp 2 --kv-cache-dtype bfloat16 -pp 3 {PARSERS}"
     lines = {"serve": report["serve"], "serve_by_node": [report["serve"]]}
     assert report["layouts"][0] == report["fit"] | lines
@@ -42,7 +44,8 @@ def test_flash_in_nvfp4_fits_two_cards_with_more_of_their_memory(doctor, config,
     report = doctor(config(flash), *PRO_6000, cards, "2")
     assert report["fit"]["weights_gib"] == pytest.approx(88.2, rel=0.01)  # as its users report
     assert "-tp 2 --kv-cache-dtype fp8 --gpu-memory-utilization 0.98" in report["serve"]
-    assert not doctor(config(flash), *PRO_6000, cards, "2", "--gpu-memory-utilization", ".9")["ok"]
+    tight = "--gpu-memory-utilization", ".9", "--cpu-offload-gb", "0"
+    assert not doctor(config(flash), *PRO_6000, cards, "2", *tight)["ok"]
     refused = doctor(config(flash), *PRO_6000, cards, "2", "--kv-cache-dtype", "nvfp4")
     assert any("rows hold rope" in problem for problem in found(refused).values())
 
@@ -100,7 +103,7 @@ def test_offload_and_a_draft_move_the_fit_by_their_size(doctor, config):
     plain, lighter, drafting = (
         doctor(path, *CARD, *flags)["fit"] for flags in ((), ("--cpu-offload-gb", "3"), MTP)
     )
-    assert plain["weights_gib"] - lighter["weights_gib"] == pytest.approx(3)
+    assert plain["weights_gib"] - lighter["weights_gib"] == pytest.approx(3 - 3 / 75)  # staged
     experts = 256 * 3 * 6144 * 2048 * 4.5 / 8 / 8 / GIB
     assert experts < drafting["weights_gib"] - plain["weights_gib"] < experts + 0.3
     more = drafting["bytes_per_token"]["fp8_ds_mla"] - plain["bytes_per_token"]["fp8_ds_mla"]
