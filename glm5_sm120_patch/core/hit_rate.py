@@ -15,29 +15,24 @@ _METRICS = {
 }
 
 
-def reader(sources: Sequence[Callable[[], list[int]]]) -> Callable[[], list[int]]:
+def reader(totals: Callable[[], list[int]]) -> Callable[[], list[int]]:
     """Return a function that gives the routes and the hits since its last call, or since now."""
-    last = [0, 0]
+    last = totals()
 
     def read() -> list[int]:
-        before, last[:] = last[:], _sums([source() for source in sources])
+        before, last[:] = last[:], totals()
         return [now - then for now, then in zip(last, before, strict=True)]
 
-    read()
     return read
 
 
 def publish(of_ranks: Sequence[Sequence[int]]) -> None:
-    routes, hits = _sums(of_ranks)
+    routes, hits = map(sum, zip(*of_ranks, strict=True))
     for counter, count in zip(_counters(), (routes, hits), strict=True):
         counter.inc(count)
     if routes:
         share = 100 * min(hits / routes, 1)  # a step may be between the two counts
         logger.info("glm5_sm120_patch: %.1f%% of routes found their expert on the card.", share)
-
-
-def _sums(pairs: Sequence[Sequence[int]]) -> list[int]:
-    return [sum(pair[which] for pair in pairs) for which in (0, 1)]
 
 
 @functools.cache

@@ -35,7 +35,7 @@ def why_ours(spec: ModelSpec, vllm_config: Any, sm: int) -> str | None:
     kernels = vllm_config.kernel_config
     if obstacle or {kernels.moe_backend, kernels.linear_backend} != {"auto"}:
         return None
-    if offload.asked_gib(vllm_config):
+    if offload.is_used(vllm_config):
         return "only with them do offloaded experts follow the traffic"
     try:
         driver.check_marlin(spec, vllm_config, sm)
@@ -45,6 +45,9 @@ def why_ours(spec: ModelSpec, vllm_config: Any, sm: int) -> str | None:
         return "vLLM's need an nvcc that this machine lacks"
     if weights.has_nvfp4 and _has_unequal_scales(vllm_config):
         return "vLLM's would give fused matrices one global scale"
+    # Random bytes would make our scales NaN.
+    if offload.names_parameters(vllm_config) or vllm_config.load_config.load_format == "dummy":
+        return None
     on_marlin = driver.groups_on_marlin(weights, vllm_config, sm)
     if all(group in on_marlin for group in weights.groups or [weights] if group.is_read_by_us):
         return "they decode faster than Marlin, which vLLM would take"

@@ -1,5 +1,6 @@
 """What --cpu-offload-gb means for an engine, and whether its nodes can hold that."""
 
+import contextvars
 from typing import Any
 
 from glm5_sm120_patch import models
@@ -12,11 +13,32 @@ from glm5_sm120_patch.shim.plan import Plan
 FEATURE = "offloaded experts"
 _GIB = 1 << 30
 _SPARE_GIB = 1  # for each rank, which has yet to load and compile
+is_step_default = contextvars.ContextVar("is_step_default", default=False)
+"""Whether the user left the step of the engine that is being configured to vLLM."""
 
 
 def asked_gib(vllm_config: Any) -> float:
     offload = getattr(vllm_config, "offload_config", None)  # from vLLM 0.17
     return float((offload.uva if offload else vllm_config.cache_config).cpu_offload_gb)
+
+
+def names_parameters(vllm_config: Any) -> bool:
+    """Return whether the user chose what to offload, by names that are vLLM's layers' own."""
+    offload = getattr(vllm_config, "offload_config", None)
+    return bool(offload and (offload.uva.cpu_offload_params or offload.prefetch.offload_params))
+
+
+def is_used(vllm_config: Any) -> bool:
+    """Return whether experts on our kernels would follow the traffic."""
+    return bool(asked_gib(vllm_config)) and not names_parameters(vllm_config)
+
+
+def raise_step(vllm_config: Any) -> None:
+    scheduler = vllm_config.scheduler_config
+    usual, most = scheduler.max_num_batched_tokens, scheduler.max_num_seqs
+    if is_step_default.get():
+        larger = min(step_tokens(usual), most * vllm_config.model_config.max_model_len)
+        scheduler.max_num_batched_tokens = max(usual, larger)
 
 
 def step_tokens(usual: int) -> int:

@@ -51,7 +51,7 @@ def make_plan(vllm_config: Any, sm: int) -> Plan:
     requested = vllm_config.cache_config.cache_dtype
     cache = cache_format.choose(requested, spec.dtype, sm, spec.why_no_fp8_cache())
     launch = launches.current.get()
-    if offload.asked_gib(vllm_config) and (launch or reason):
+    if (launch or reason) and offload.is_used(vllm_config):
         features.append(offload)
     return Plan(
         sm=sm,
@@ -84,6 +84,8 @@ def apply(plan: Plan | None, vllm_config: Any) -> None:
         speculation.free_draft_backend(vllm_config)
         speculation.keep_draft_context_whole(vllm_config)
         driver.choose_tower_backend(vllm_config.model_config, plan.sm)
+        if offload.FEATURE in plan.features:
+            offload.raise_step(vllm_config)
         if plan.topk_pattern:
             topk_sharing.apply(plan.topk_pattern, vllm_config.model_config.hf_text_config)
         models.spec_of(vllm_config.model_config).configure(vllm_config)

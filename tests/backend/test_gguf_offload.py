@@ -43,6 +43,6 @@ def test_memory_that_the_driver_will_not_pin_is_refused_with_its_size(monkeypatc
     def fail(_):
         raise RuntimeError("cudaHostAlloc failed: out of memory")
 
-    monkeypatch.setattr(host_experts.uva, "get_accelerator_view_from_cpu_tensor", fail)
+    monkeypatch.setattr(host_experts.torch_utils, "get_accelerator_view_from_cpu_tensor", fail)
     with pytest.raises(Refusal, match=r"pin another 0\.25 GiB for --cpu-offload-gb .*ulimit -l"):
         host_experts._pinned(1 << 28)

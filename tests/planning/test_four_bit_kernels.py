@@ -13,7 +13,7 @@ from safetensors.torch import save_file
 from glm5_sm120_patch.checkpoint import config
 from glm5_sm120_patch.core import settings
 from glm5_sm120_patch.core.errors import Refusal
-from glm5_sm120_patch.patches.engine.four_bit import _load_model
+from glm5_sm120_patch.patches.engine.four_bit import _load_model, _refuse_to_save
 from glm5_sm120_patch.planning import driver, four_bit, nvcc
 from glm5_sm120_patch.shim.plan import KEY, Plan
 
@@ -68,6 +68,7 @@ def why(monkeypatch):
         ("int4", {"version": OLD, "asked": "vllm"}, "vLLM's"),
         ("int4", {"version": OLD, "dp": 2}, "vLLM's"),
         ("int4", {"loader": "sharded_state"}, "vLLM's"),
+        ("int4", {"loader": "dummy"}, "vLLM's"),
         ("int4", {"loader": "tensorizer"}, "vLLM's"),
         ("nvfp4", {"version": OLD}, "vLLM's"),
         ("nvfp4", {"has_nvcc": False}, "vLLM's need an nvcc that this machine lacks"),
@@ -156,3 +157,14 @@ def test_a_dense_draft_keeps_vllms_layers():
     )
     eagle = SimpleNamespace(architecture="Eagle3", hf_config=SimpleNamespace(model_type="eagle"))
     assert _load_model(lambda *_: Config.get_quant_method, None, (engine, eagle), {}) is theirs
+
+
+def test_only_an_engine_on_vllms_kernels_saves_its_state():
+    def save(reason):
+        plan = {KEY: Plan(120, "bfloat16", four_bit_reason=reason).as_data()}
+        worker = SimpleNamespace(vllm_config=SimpleNamespace(additional_config=plan))
+        return _refuse_to_save(lambda: "saved", worker, (), {})
+
+    assert save(None) == "saved"
+    with pytest.raises(Refusal, match=f"{settings.FOUR_BIT}=vllm for the engine that saves"):
+        save("asked")

@@ -62,7 +62,22 @@ def test_a_step_repays_the_copy_of_offloaded_experts_unless_the_user_sized_it(se
     assert step() == step("fp8", cpu_offload_gb=1) == 2048
     assert step(cpu_offload_gb=1) == 8192
     assert step(cpu_offload_gb=1, max_num_batched_tokens=512) == 512
+    for on_vllms_kernels in ({"moe_backend": "marlin"}, {"enable_lora": True}):
+        assert step(cpu_offload_gb=1, **on_vllms_kernels) == 2048
     assert offload.step_tokens(8192) == offload.step_tokens(16_384) == 16_384
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--cpu-offload-gb 1 --cpu-offload-params w2_weight_packed",
+        "--offload-group-size 2 --offload-params w2_weight_packed",
+    ],
+)
+def test_weights_that_are_offloaded_by_name_keep_their_names(sessions, flags):
+    declared = {"quantization_config": FORMATS["int4"].config}
+    seen = sessions(NEW_MODEL_CODE).start_from_flags(flags=flags.split(), config=declared)
+    assert (seen["step"], seen["plan"].get("four_bit_reason")) == (2048, None)
 
 
 @pytest.mark.slow

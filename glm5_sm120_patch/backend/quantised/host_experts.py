@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from vllm.model_executor.offloader import uva
+from vllm.utils import torch_utils
 
 from glm5_sm120_patch.backend.quantised.slices import Slice, Store, empty_bytes
 from glm5_sm120_patch.core.errors import Refusal
@@ -110,7 +110,7 @@ def _pinned(size: int) -> torch.Tensor:
     """Pin exactly so many bytes, as the card sees them. torch would round up to a power of two."""
     try:
         data = torch.empty(size, dtype=torch.uint8, device="cpu")
-        return uva.get_accelerator_view_from_cpu_tensor(data)
+        return torch_utils.get_accelerator_view_from_cpu_tensor(data)
     except RuntimeError as error:
         raise Refusal(
             f"the driver would not pin another {size / _GIB:.2f} GiB for --cpu-offload-gb "

@@ -177,9 +177,8 @@ def warm_up(vllm_config: Any, device: torch.device) -> None:
             case [gate, up, down]:
                 top_k = model.hf_text_config.num_experts_per_tok
                 experts.warm_up(gate, up, down, model.dtype, top_k, tokens, limit)
-    for staging, cache in offloaded_layers():
-        with staging.serving(cache, torch.full((1, 1), -1, dtype=torch.int32, device=device)):
-            pass
+    for _, cache in offloaded_layers():
+        cache.fetch(torch.full((1, 1), -1, dtype=torch.int32, device=device))
 
 
 def offloaded_layers() -> list[tuple[Staging, ExpertCache]]:

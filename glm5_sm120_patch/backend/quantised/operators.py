@@ -26,7 +26,7 @@ def experts(
 ) -> torch.Tensor:
     """Run the routed experts on `x`. `weights` are gate, up and down."""
     gate, up, down = weights
-    if torch.compiler.is_compiling():
+    if torch.compiler.is_compiling() and gate.staged is None:
         types = " ".join([weight.type_name for weight in weights])
         data = [weight.data for weight in weights]
         return _experts(x, data, types, list(gate.shape), topk_weights, topk_ids, limit)

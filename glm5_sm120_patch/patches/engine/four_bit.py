@@ -4,11 +4,19 @@ from types import ModuleType
 from typing import Any
 
 from glm5_sm120_patch import models
-from glm5_sm120_patch.core import vllm_traits
+from glm5_sm120_patch.core import settings, vllm_traits
+from glm5_sm120_patch.core.errors import Refusal
 from glm5_sm120_patch.core.log import logger
 from glm5_sm120_patch.models.spec import is_mtp
 from glm5_sm120_patch.planning import four_bit
-from glm5_sm120_patch.shim.patch import Patch, Wrapper, expect_parameters, expect_text, shadowed
+from glm5_sm120_patch.shim.patch import (
+    Patch,
+    Wrapper,
+    expect_callable,
+    expect_parameters,
+    expect_text,
+    shadowed,
+)
 from glm5_sm120_patch.shim.plan import plan_of
 
 _HOOK = "BaseModelLoader.load_model"
@@ -66,5 +74,32 @@ PATCH = Patch(
     reason="Loads NVFP4, int4 and MXFP4 weights into layers that run on our kernels.",
     remove_when="vLLM's own kernels for them run on every card, and keep each global scale.",
     probe=_probe,
+    feature=four_bit.FEATURE,
+)
+
+
+_SAVES = ("Worker.save_sharded_state", "Worker.save_tensorized_model")
+
+
+def _refuse_to_save(wrapped: Any, worker: Any, args: Any, kwargs: Any) -> Any:
+    if (plan := plan_of(worker.vllm_config)) and plan.four_bit_reason:
+        raise Refusal(
+            "no engine could load what this one would save, since our kernels hold its 4-bit "
+            f"weights. Set {settings.FOUR_BIT}=vllm for the engine that saves."
+        )
+    return wrapped(*args, **kwargs)
+
+
+def _probe_saves(module: ModuleType) -> dict[str, Wrapper]:
+    return {path: _refuse_to_save for path in _SAVES if expect_callable(module, path)}
+
+
+SAVES = Patch(
+    name="four_bit_saves",
+    target="vllm.v1.worker.gpu_worker",
+    trait=vllm_traits.TAKES_OUR_FOUR_BIT_LAYERS,
+    reason="Refuses to save an engine's state in our kernels' layout, which no loader reads.",
+    remove_when="four_bit_weights goes.",
+    probe=_probe_saves,
     feature=four_bit.FEATURE,
 )

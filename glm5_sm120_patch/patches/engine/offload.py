@@ -1,39 +1,28 @@
 """Gives an engine with offloaded experts larger steps, and reports how the card serves them."""
 
+import contextlib
 from typing import Any
 
-from glm5_sm120_patch import models
-from glm5_sm120_patch.checkpoint.quantization import Quantization
 from glm5_sm120_patch.core import hit_rate, vllm_traits
-from glm5_sm120_patch.planning import decide, four_bit, offload
-from glm5_sm120_patch.planning.gguf import launch as launches
+from glm5_sm120_patch.planning import offload
 from glm5_sm120_patch.shim.patch import Patch, wrapping
 from glm5_sm120_patch.shim.plan import plan_of
 
 _READER = "glm5_sm120_new_routes"
 
 
-def _with_larger_steps(wrapped: Any, engine_args: Any, args: Any, kwargs: Any) -> None:
-    model = args[1] if args[1:] else kwargs["model_config"]
-    is_open = engine_args.max_num_batched_tokens is None
-    wrapped(*args, **kwargs)
-    if not (is_open and engine_args.cpu_offload_gb and decide.is_ours_with(model, backend=None)):
-        return
-    if launches.current.get() or four_bit.can_take(Quantization.of(models.spec_of(model))):
-        usual, most = engine_args.max_num_batched_tokens, engine_args.max_num_seqs
-        larger = min(offload.step_tokens(usual), most * model.max_model_len)
-        engine_args.max_num_batched_tokens = max(usual, larger)
+def _note_default(wrapped: Any, engine_args: Any, args: Any, kwargs: Any) -> Any:
+    offload.is_step_default.set(engine_args.max_num_batched_tokens is None)
+    return wrapped(*args, **kwargs)
 
 
 STEPS = Patch(
     name="offload_steps",
     target="vllm.engine.arg_utils",
     trait=vllm_traits.LACKS_GGUF_LOADER,
-    reason="Raises the default step when experts are offloaded, so that it repays their copy.",
+    reason="Tells the plan whether the step is vLLM's default, which offloaded experts raise.",
     remove_when="vLLM's default step allows for offloaded weights.",
-    probe=wrapping(
-        "EngineArgs._set_default_max_num_seqs_and_batched_tokens_args", _with_larger_steps
-    ),
+    probe=wrapping("EngineArgs._set_default_max_num_seqs_and_batched_tokens_args", _note_default),
     feature=offload.FEATURE,
 )
 
@@ -51,8 +40,12 @@ def _count_from_here(wrapped: Any, worker: Any, args: Any, kwargs: Any) -> Any:
         from glm5_sm120_patch.backend.quantised.layers import offloaded_layers
 
         torch.cuda.synchronize()
-        counts = {staging: staging.counts for staging, _ in offloaded_layers()}
-        setattr(worker, _READER, hit_rate.reader([each.tolist for each in counts.values()]))
+        layers = offloaded_layers()  # they share their counts, and a stage may have none
+        setattr(
+            worker,
+            _READER,
+            hit_rate.reader(layers[0][0].counts.tolist if layers else lambda: [0, 0]),
+        )
     return result
 
 
@@ -73,7 +66,9 @@ def _log_routes_too(wrapped: Any, engine: Any, args: Any, kwargs: Any) -> Any:
 
     async def log() -> None:
         await wrapped(*args, **kwargs)
-        hit_rate.publish(await engine.collective_rpc(_READER))
+        # Some executors refuse while asleep, and an error here would end vLLM's own log for good.
+        with contextlib.suppress(Exception):
+            hit_rate.publish(await engine.collective_rpc(_READER))
 
     return log()
 

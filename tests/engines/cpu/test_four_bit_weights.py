@@ -49,7 +49,12 @@ SERVING = {
     "flash-linear-attention-tp2": serving("flash-linear-attention", TWO_RANKS, MODEL),
 }
 OTHERS = {
-    "offload": serving("int4", {"cpu_offload_gb": 0.0005}, faults=("offload_from_cpu",)),
+    "offload": serving(
+        "int4",
+        {"cpu_offload_gb": 0.0005},
+        faults=("offload_from_cpu",),
+        release=TESTED_RELEASES[-1],
+    ),
     "left-to-vllm": serving(
         "nvfp4-own-scales",
         {"moe_backend": "emulation"},
