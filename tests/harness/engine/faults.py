@@ -238,14 +238,8 @@ def offload_from_cpu():
         source = re.sub(r"""== (torch.device\("cpu"\)|"cpu")""", "is None", source)
         exec(source, vars(uva))
         uva.UVAOffloader._maybe_offload_to_cpu = uva._maybe_offload_to_cpu
-        # Wherever this release has it.
-        for owner in (
-            uva,
-            sys.modules["vllm.utils.torch_utils"],
-            vars(uva).get("current_platform"),
-        ):
-            if hasattr(owner, "get_accelerator_view_from_cpu_tensor"):
-                owner.get_accelerator_view_from_cpu_tensor = uva.torch.clone
+        if hasattr(uva, "get_accelerator_view_from_cpu_tensor"):  # up to 0.35
+            uva.get_accelerator_view_from_cpu_tensor = uva.torch.clone
         uva.is_uva_available = lambda: True
 
 
