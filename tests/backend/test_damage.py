@@ -46,7 +46,7 @@ def test_every_type_shows_its_zero_rows_and_bad_scales(sampler, device, type_nam
     layer = holding(blocks=weight.data)
     layer.expert_map = torch.tensor([-1, 0, -1, 1, -1, 2])
     layer.quant_method = SimpleNamespace(
-        stores=[SimpleNamespace(name="blocks", weight=lambda _: weight)]
+        stores=[SimpleNamespace(name="blocks", experts=[1, 3, 5], weight=lambda _: weight)]
     )
     found = [(each.expert, each.is_finite) for each in Screen(layer, device).suspects()]
     assert found == [(3, True), (5, False)]

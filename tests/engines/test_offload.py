@@ -101,11 +101,11 @@ def test_it_gives_the_tokens_and_scores_of_an_engine_that_holds_everything(pool,
     assert not any(worker.offloaded for worker in whole.workers)
 
 
-def test_experts_move_on_every_rank_and_keep_their_bytes(pool, name):
+def test_experts_move_and_keep_their_bytes_on_every_rank(pool, name):
     outcome = pool.wait_for(name).outcome
     assert len(outcome.audits) == len(outcome.workers)
-    for audit in outcome.audits:
-        assert audit["moved"] > 0 == audit["changed"]
+    assert any(audit["moved"] for audit in outcome.audits)  # a rank's few may end where they began
+    assert all(audit["experts"] > 0 == audit["changed"] for audit in outcome.audits)
 
 
 def test_decoding_moves_them_with_kernels_that_start_up_compiled(pool, name):
