@@ -73,17 +73,17 @@ SOAKS = {
 
 
 def offloading(size):
-    """The same traffic, on int4 experts of which about half are in host memory."""
-    soak, is_gpu = SOAKS[size], size == "gpu"
-    experts = {"experts": 32, "active_experts": 4} if is_gpu else {"active_experts": 1}
-    scenario = replace(
-        soak.scenario,
-        model=replace(soak.scenario.model, layers="FSS", quantization="int4", **experts),
-        engine_args=soak.scenario.engine_args
-        | {"cpu_offload_gb": 0.012 if is_gpu else 0.0008, "moe_backend": "auto"},
-        faults=(*soak.scenario.faults, "audit_experts", *["offload_from_cpu"] * (not is_gpu)),
-    )
-    return Soak(scenario, replace(soak.traffic, requests=soak.traffic.requests // 2))
+    """The same traffic, on 4-bit experts of which about half are in host memory."""
+    scenario, traffic = SOAKS[size].scenario, SOAKS[size].traffic
+    arguments = scenario.engine_args | {"cpu_offload_gb": 0.012, "moe_backend": "auto"}
+    model = replace(scenario.model, layers="FSS", quantization="int4", experts=32, active_experts=4)
+    faults = (*scenario.faults, "audit_experts")
+    if size == "cpu":  # where each quantised layer takes a second
+        small = {"hidden": 256, "heads": 2, "dense_layers": 0, "experts": 6, "active_experts": 1}
+        model = ModelSpec(layers="F", quantization="nvfp4", **small)
+        arguments["cpu_offload_gb"], faults = 0.00035, (*faults, "offload_from_cpu")
+        del arguments["speculative_config"]
+    return Soak(replace(scenario, model=model, engine_args=arguments, faults=faults), traffic)
 
 
 @dataclass
