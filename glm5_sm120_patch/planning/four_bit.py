@@ -45,7 +45,7 @@ def why_ours(spec: ModelSpec, vllm_config: Any, sm: int) -> str | None:
         return "vLLM's need an nvcc that this machine lacks"
     if weights.has_nvfp4 and _has_unequal_scales(vllm_config):
         return "vLLM's would give fused matrices one global scale"
-    # Random bytes would make our scales NaN.
+    # Our layers lack vLLM's parameter names, and dummy bytes would make their scales NaN.
     if offload.names_parameters(vllm_config) or vllm_config.load_config.load_format == "dummy":
         return None
     on_marlin = driver.groups_on_marlin(weights, vllm_config, sm)

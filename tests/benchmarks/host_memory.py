@@ -20,7 +20,7 @@ import side_by_side
 from harness import pose
 from routed_model import LAYER_GIB, STEPS
 
-from glm5_sm120_patch.cli.bench import gguf_shapes
+from glm5_sm120_patch.cli.bench import gguf_shapes, measure
 from glm5_sm120_patch.verify.samples import Sampler
 
 LAYERS, PROMPT = 4, 16_384
@@ -87,7 +87,7 @@ def peer_rows(folder):
             shape = gguf_shapes.experts(name, tokens, (routed_model.EXPERTS, 6144, 2048))
             draws = [shape.draw(sampler) for _ in range(8)]
             us, out = library.time(llama_kernels.experts, [each.inputs for each in draws])
-            is_right = draws[-1].error(out.cuda()) < 5e-3
+            is_right = draws[-1].error(out.cuda()) < measure.PEER_DISSIMILARITY
             yield {"llama.cpp": name, "tokens": tokens, "ms": round(us / 1000, 2), "ok": is_right}
 
 
@@ -118,8 +118,10 @@ def served_rows(path, layers, gib):
 
 def rows(options, folder, overflow):
     layers = options.serve or LAYERS
-    routes = routed_model.seeded_routes()
-    routes = routed_model.recorded_routes(options.routes, layers) if options.routes else routes
+    if options.routes:
+        routes = routed_model.recorded_routes(options.routes, layers)
+    else:
+        routes = routed_model.seeded_routes()
     path = routed_model.write(routes, layers, folder, options.overflow and overflow)
     if options.serve:
         yield from served_rows(path, layers, options.cpu_offload_gb)

@@ -88,13 +88,7 @@ def median_layer(launches, layers):
 def write(folder, ranks, layers, dense_layers):
     from harness.gguf_models import convert, wide
 
-    config = side_by_side.CONFIG | {
-        "num_hidden_layers": layers,
-        "first_k_dense_replace": dense_layers,
-        **dict.fromkeys(("num_attention_heads", "num_key_value_heads"), 64 // ranks),
-        "intermediate_size": 12_288 // ranks,
-        "moe_intermediate_size": 2048 // ranks,
-    }
+    config = side_by_side.share_of(ranks, layers, dense_layers)
     tensors = wide.repeated_tensors_of(config, "q4-k-experts")
     return convert.write(Path(folder, f"{ranks}.gguf"), convert.metadata_of(config), tensors)[0]
 

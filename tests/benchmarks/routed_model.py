@@ -38,13 +38,7 @@ def recorded_routes(path, layers):
 
 def tensors_of(routes, layers):
     """Returns the config and the tensors of a dense layer, and then so many with experts."""
-    config = side_by_side.CONFIG | {
-        "num_hidden_layers": layers + 1,
-        "first_k_dense_replace": 1,
-        **dict.fromkeys(("num_attention_heads", "num_key_value_heads"), 64),
-        "intermediate_size": 12_288,
-        "moe_intermediate_size": 2048,
-    }
+    config = side_by_side.share_of(1, layers + 1, dense_layers=1)
     tensors, kinds = wide.repeated_tensors_of(config, "q4-k-experts"), gguf.GGMLQuantizationType
     hidden, marks = config["hidden_size"], TRACKS * EXPERTS
     tokens = numpy.zeros((config["vocab_size"], hidden), numpy.float16)

@@ -30,6 +30,17 @@ CONFIG = MODEL.config() | {
 }
 
 
+def share_of(ranks, layers, dense_layers):
+    """The config of one rank's share of so many of GLM-5's layers."""
+    return CONFIG | {
+        "num_hidden_layers": layers,
+        "first_k_dense_replace": dense_layers,
+        **dict.fromkeys(("num_attention_heads", "num_key_value_heads"), 64 // ranks),
+        "intermediate_size": 12_288 // ranks,
+        "moe_intermediate_size": 2048 // ranks,
+    }
+
+
 class Engine:
     """A benchmark adds its measurements as methods."""
 
