@@ -15,12 +15,14 @@ from glm5_sm120_patch.kernels.quantised.instructions import (
     in_register,
     load,
     permute,
+    plus_byte,
     widen,
 )
 from glm5_sm120_patch.kernels.quantised.planes import PER_SUPERBLOCK
 from glm5_sm120_patch.kernels.quantised.widening import repeated, shifted
 
 _BYTE_UNIT = tl.constexpr(2.0**24)
+_WHOLE, _WHOLE_BITS = tl.constexpr(1.5 * 2**23), tl.constexpr(0x4B400000)
 _LEVEL_OFFSET = tl.constexpr(codebooks.LEVEL_OFFSET)
 
 
@@ -69,7 +71,16 @@ def _scaled(codes, scale, minimum, is_live):
 
 @triton.jit
 def _centred(codes, CENTRE: tl.constexpr, scale, is_live):
-    return _scaled(codes, scale, scale * CENTRE, is_live)
+    """Return `scale * (code - CENTRE)`, as `_scaled` does.
+
+    Near _WHOLE an fp32's last bit is 1, and a scale is short enough to multiply _WHOLE exactly.
+    """
+    start = tl.full((), _WHOLE_BITS - CENTRE, tl.uint32)
+    even = tl.interleave(plus_byte(start, codes, 0), plus_byte(start, codes, 2))
+    odd = tl.interleave(plus_byte(start, codes, 1), plus_byte(start, codes, 3))
+    raised = tl.interleave(even, odd).to(tl.float32, bitcast=True)
+    scale = tl.where(repeated(is_live, scale.shape[1]), scale, 0.0)
+    return fma(raised, repeated(scale, 32), repeated(scale * -_WHOLE, 32))
 
 
 @triton.jit
@@ -114,18 +125,20 @@ def _levels(selectors, upper, LAYOUT: tl.constexpr):
 
 @triton.jit
 def _four_bit_table(planes, is_live, LAYOUT: tl.constexpr):
-    """Decode the types whose codes are places in a table of 16 levels."""
-    selectors = shifted(planes[0] & 0x77777777, 16, 2)
-    codes = _levels(selectors, shifted(planes[0] >> 1, 16, 2), LAYOUT)
+    """Decode the types whose codes are places in a table of 16 levels, 8 of them negative.
+
+    No magnitude has its top bit set, so a lookup among one sign's gives 0 for the other sign.
+    """
+    ZEROS: tl.constexpr = _LEVEL_OFFSET * 0x01010101
+    below = in_register(ZEROS - LAYOUT.levels[0]), in_register(ZEROS - LAYOUT.levels[1])
+    above = in_register(LAYOUT.levels[2] - ZEROS), in_register(LAYOUT.levels[3] - ZEROS)
+    negative = permute(below[0], below[1], shifted(planes[0], 16, 2))
+    positive = permute(above[0], above[1], shifted(planes[0] ^ 0x88888888, 16, 2))
     if LAYOUT.type_name == "IQ4_NL":
         scale = _half(planes[1])
     else:
         scale = _times(_half(planes[2]), planes[1], 32)
-    # IQ4_XS's scales are too long for `_centred` to be exact, unless its two steps are fused.
-    scale = tl.where(is_live, scale, 0.0)
-    return fma(
-        _tiny_bytes(codes), repeated(scale * _BYTE_UNIT, 32), repeated(scale * -_LEVEL_OFFSET, 32)
-    )
+    return _centred(positive - negative + ZEROS, _LEVEL_OFFSET, scale, is_live)
 
 
 @triton.jit

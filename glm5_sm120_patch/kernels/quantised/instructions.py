@@ -78,18 +78,32 @@ def in_register(VALUE: tl.constexpr):
 def permute(low, high, selectors):
     """Select four of the 8 bytes in `low` and `high`.
 
-    Byte `i` of the result is the one of 8 that nibble `i` of `selectors` names, from 0 to 7.
+    Byte `i` of the result is the one that nibble `i` of `selectors` names, from 0 to 7. With 8
+    added, it is that byte's top bit eight times.
     """
     if _INTERPRETED:
         source = tl.cast(high, tl.uint64) << 32 | tl.cast(low, tl.uint64)
         result = tl.zeros(selectors.shape, tl.uint64)
         for i in tl.static_range(4):
-            result |= (source >> ((selectors >> 4 * i & 15) * 8) & 255) << 8 * i
+            byte = source >> ((selectors >> 4 * i & 7) * 8) & 255
+            result |= tl.where(selectors & 8 << 4 * i == 0, byte, (byte >> 7) * 255) << 8 * i
         return result.to(tl.uint32)
     else:
         operands = [tl.cast(low, tl.uint32), tl.cast(high, tl.uint32), selectors]
         return tl.inline_asm_elementwise(
             "prmt.b32 $0, $1, $2, $3;", "=r,r,r,r", operands, tl.uint32, True, 1
+        )
+
+
+@triton.jit
+def plus_byte(start, words, BYTE: tl.constexpr):
+    """Add one byte of each word to `start`, as a dot product, which spares the logic unit."""
+    if _INTERPRETED:
+        return start + (words >> 8 * BYTE & 255)
+    else:
+        operands = [words, tl.full((), 1 << 8 * BYTE, tl.uint32), start]
+        return tl.inline_asm_elementwise(
+            "dp4a.u32.u32 $0, $1, $2, $3;", "=r,r,r,r", operands, tl.uint32, True, 1
         )
 
 
