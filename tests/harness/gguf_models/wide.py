@@ -61,6 +61,9 @@ def repeated_tensors_of(config, mix):
     model = {name: each for name, each in tensors.items() if name.startswith(f"blk.{first}.")}
     for layer in range(first + 1, config["num_hidden_layers"]):
         tensors |= {name.replace(f".{first}.", f".{layer}."): each for name, each in model.items()}
+        # An exact copy would stand for a shared top-k.
+        norm, kind = tensors[name := f"blk.{layer}.indexer.k_norm.weight"]
+        tensors[name] = norm + layer / 1000, kind
     return tensors
 
 
