@@ -12,7 +12,6 @@ import os
 import statistics
 import sys
 import tempfile
-import time
 from pathlib import Path
 
 import side_by_side
@@ -32,26 +31,13 @@ CONFIG = side_by_side.CONFIG | {"num_hidden_layers": 6, "first_k_dense_replace":
 
 class Loads:
     def __init__(self, name, folder):
-        from glm5_sm120_patch.patches.engine._checked_load import CheckedLoad
-
         os.environ.update(VLLM_ENABLE_V1_MULTIPROCESSING="0", GLM5_SM120_SELF_TEST="off")
         Path(folder).mkdir()
         model = _write_gguf(folder) if name == "gguf" else _write_safetensors(name, folder)
         self._load = repeated_loads.loader_of(
             model, max_model_len=1024, enforce_eager=True, gpu_memory_utilization=0.1
         )
-        watching = CheckedLoad.watching
-
-        @contextlib.contextmanager
-        def timed(load):
-            torch.cuda.synchronize()
-            started = time.perf_counter()
-            with watching(load):
-                yield
-            torch.cuda.synchronize()
-            self._seconds = time.perf_counter() - started
-
-        CheckedLoad.watching = timed
+        self._seconds = side_by_side.timed_loads()
 
     def seconds(self, is_checked):
         from unittest import mock
@@ -64,7 +50,7 @@ class Loads:
         }
         with contextlib.nullcontext() if is_checked else mock.patch.multiple(Screen, **unchecked):
             self._load()
-        return self._seconds
+        return self._seconds[-1]
 
 
 def _write_gguf(folder):

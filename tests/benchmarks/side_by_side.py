@@ -13,6 +13,7 @@ import tempfile
 import time
 from pathlib import Path
 
+import torch
 from harness import loopback
 from harness.models.spec import ModelSpec
 from wrapt import wrap_function_wrapper
@@ -82,9 +83,11 @@ def timed_loads():
 
     @contextlib.contextmanager
     def timed(watching, _, args, kwargs):
+        torch.cuda.synchronize()
         started = time.monotonic()
         with watching(*args, **kwargs):
             yield
+        torch.cuda.synchronize()
         seconds.append(time.monotonic() - started)
 
     wrap_function_wrapper(module, "CheckedLoad.watching", timed)

@@ -56,8 +56,13 @@ class AnyPool(Pool):
         return (files.write if isinstance(spec, GgufSpec) else super().write)(spec, folder)
 
     def play(self, scenario, model, folder):
+        seen = SimpleNamespace()
         with ranks_on_gpus.started(scenario, model, folder) as server:
-            completions = server.connection().complete(PROMPTS, 16, True)
+            connection = server.connection()
+            if scenario.chats:
+                seen.answer = connection.chat(scenario.chats["image"])
+            else:
+                seen.completions = connection.complete(PROMPTS, 16, True)
             time.sleep(1)  # a rank may write its last report after the answer has left
-            metrics, workers = server.connection().metrics(), server.workers()
-        return SimpleNamespace(completions=completions, metrics=metrics, workers=workers)
+            seen.metrics, seen.workers = connection.metrics(), server.workers()
+        return seen

@@ -3,13 +3,12 @@
 Two stages share one card if there is no other.
 """
 
-import time
 from dataclasses import replace
-from types import SimpleNamespace
 
 import pytest
-from engines.gpu.scenarios import BF16, DENSE_ATTENTION, FLASH, OURS, PROMPTS
-from harness import images, ranks_on_gpus
+from engines.gpu.checkpoints import AnyPool
+from engines.gpu.scenarios import BF16, DENSE_ATTENTION, FLASH, OURS
+from harness import images
 from harness.agreement import (
     ROUNDING_LIMIT,
     SHARE_OF_DENSE_LIMIT,
@@ -17,7 +16,6 @@ from harness.agreement import (
     assert_agreement_under_rounded_activations,
     split_distance,
 )
-from harness.engine.pool import Pool
 from harness.engine.scenario import mtp
 
 pytestmark = pytest.mark.gpu
@@ -63,25 +61,9 @@ def on_engines(*names):
     return pytest.mark.parametrize("engine", names, indirect=True)
 
 
-class ServedPool(Pool):
-    """Starts each engine as `vllm serve`, with a process for each stage."""
-
-    def play(self, scenario, model, folder):
-        result = SimpleNamespace()
-        with ranks_on_gpus.started(scenario, model, folder) as server:
-            connection = server.connection()
-            if scenario.chats:
-                result.answer = connection.chat(scenario.chats["image"])
-            else:
-                result.completions = connection.complete(PROMPTS, 16, True)
-            time.sleep(1)  # a rank may write its last report after the answer has left
-            result.workers = server.workers()
-        return result
-
-
 @pytest.fixture(scope="module")
 def pool(start_pool):
-    return start_pool(ServedPool, SCENARIOS)
+    return start_pool(AnyPool, SCENARIOS)
 
 
 @pytest.fixture

@@ -112,7 +112,8 @@ def run(soak, folder):
             raise RuntimeError(f"requests failed; the server's log is in {results}: {errors}")
         left, memory = _metrics_at_rest(connection), memory_probe.read(results)[first_step:]
         after = _ask_fixed_prompts(connection, model.spec)
-        audits = expert_audit.audit(connection, results)
+        is_audited = "audit_experts" in scenario.faults
+        audits = expert_audit.audit(connection, results) if is_audited else []
     counted = {name: value - at_start.get(name, 0) for name, value in left.items()}
     engine = Run(scenario, model, server.outcome.succeeded())
     return Soaked(traffic, engine, replies, counted, left, before, after, memory, audits)
