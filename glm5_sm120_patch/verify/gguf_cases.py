@@ -78,8 +78,8 @@ def _cases(source: str, case: GgufCase, is_example: bool) -> Iterator[tuple[str,
     for tokens in (3, 11, 20, 40, tiling.MOST_SLICED_TOKENS + 1):
         name = f"{source} linear: {case.type_name}, {tokens} tokens"
         yield name, is_example or tokens == 3, case._replace(tokens=tokens)
-    for tokens, experts in ((1, 4), (few_sorted, 44), (few_sorted, 12), (40, 4), (70, 4)):
+    for tokens, experts in ((1, 4), (5, 4), (few_sorted, 44), (few_sorted, 12), (40, 4), (70, 4)):
         name = f"{source} experts: {case.type_name}, {tokens} tokens on {experts}"
-        hidden = 1024 if tokens == 1 else 256
+        hidden = 1024 if tokens < few_sorted else 256
         is_checked = is_example or (case.type_name, bool(case.limit), experts) == ("NVFP4", True, 4)
         yield name, is_checked, case._replace(tokens=tokens, experts=experts, hidden=hidden)

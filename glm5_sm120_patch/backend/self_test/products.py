@@ -37,9 +37,10 @@ def measure(
         drawn = quantised.experts(sampler, types, 1, columns, _EXPERT_WIDTH, form)
     weights = [each.weight_on(device) for each in drawn]
     kind, name = ("linear layer", "gguf_linear") if is_linear else ("experts", "gguf_experts")
-    few = tiling.MOST_SLICED_TOKENS if is_linear else tiling.MOST_UNSORTED_ROUTES
+    routed = tiling.MOST_SPREAD_ROUTES, tiling.MOST_UNSORTED_ROUTES
     limit = {"limit": _CLAMP} if sample.limit else {}
-    for tokens in (1, few + 1):
+    for fewer in (0, tiling.MOST_SLICED_TOKENS) if is_linear else (0, *routed):
+        tokens = fewer + 1
         x = sampler.normal(tokens, columns).to(dtype)
         routes = () if is_linear else quantised.routes(sampler, tokens, 1, 1)
         on_device = x.to(device), *weights, *(each.to(device) for each in routes)

@@ -66,11 +66,14 @@ def warm_up(
 ) -> None:
     """Launch each variant that up to this many tokens can need. No route is live."""
     experts, width, hidden = gate.shape
-    fewest = {
-        tokens * top_k > tiling.MOST_UNSORTED_ROUTES
-        and tiling.expert_tiles(tokens * top_k, experts, hidden, width): tokens
-        for tokens in range(min(most_tokens, _tokens_at_once(top_k, gate)), 0, -1)
-    }
+
+    def variant(routes: int) -> object:
+        if routes <= tiling.MOST_UNSORTED_ROUTES:
+            return tiling.expert_slices(routes, hidden, width)
+        return tiling.expert_tiles(routes, experts, hidden, width)
+
+    most = min(most_tokens, _tokens_at_once(top_k, gate))
+    fewest = {variant(tokens * top_k): tokens for tokens in range(most, 0, -1)}
     for tokens in fewest.values():
         ids = gate.data.new_full((tokens, top_k), -1, dtype=torch.int32)
         x = ids.new_zeros(tokens, hidden, dtype=dtype)

@@ -19,6 +19,11 @@ MOST_UNSORTED_ROUTES = 128
 
 With more, enough routes share an expert to pay for sorting them.
 """
+MOST_SPREAD_ROUTES = 16
+"""The most routes whose programs take eight warps, to fill the card.
+
+With more, programs of four warps need fewer waves.
+"""
 BLOCK_ROUTES = 32
 """The most routes in one product. A larger tile has several."""
 
@@ -79,12 +84,13 @@ def linear_slices(tokens: int, rows: int, columns: int) -> Slices:
     return Slices(32, _rows(32, rows), _warps(columns, 8 if is_long else 4))
 
 
-def gate_up_slices(rows: int, columns: int) -> Slices:
-    return Slices(8, _rows(16, rows), _warps(columns, 8), registers=128)
-
-
-def down_slices(rows: int) -> Slices:
-    return Slices(8, _rows(16, rows), 8, registers=80)
+def expert_slices(routes: int, hidden: int, width: int) -> tuple[Slices, Slices]:
+    """Return the slices for gate and up, and for down. Only a narrow down gains from four warps."""
+    warps = 8 if routes <= MOST_SPREAD_ROUTES else 4
+    return (
+        Slices(8, _rows(16, width), _warps(hidden, warps), registers=128),
+        Slices(8, _rows(16, hidden), warps if width < 4 * STEP else 8, registers=80),
+    )
 
 
 def expert_tiles(routes: int, experts: int, hidden: int, width: int) -> tuple[Tile, Tile]:

@@ -137,29 +137,28 @@ def run(
 ) -> None:
     (tokens, top_k), (experts, width, hidden) = topk_ids.shape, gate.shape
     activated, pdl = x.new_empty(tokens * top_k, width), card_for(x.device).pdl_keywords
-    slices = tiling.gate_up_slices(width, hidden)
-    _gate_up_kernel[triton.cdiv(width, slices.rows), tokens * top_k](
+    first, second = tiling.expert_slices(tokens * top_k, hidden, width)
+    _gate_up_kernel[triton.cdiv(width, first.rows), tokens * top_k](
         *(x, gate.data, up.data, gate.staged, up.staged, topk_ids, activated),
         *(top_k, experts, width, gate.groups, gate.staged_groups, hidden // GROUP),
         *(x.stride(0), limit),
         GATE=gate.layout,
         UP=up.layout,
-        ROWS=slices.rows,
-        SLICES=slices.warps,
-        num_warps=slices.warps,
-        maxnreg=slices.registers,
+        ROWS=first.rows,
+        SLICES=first.warps,
+        num_warps=first.warps,
+        maxnreg=first.registers,
         **pdl,
     )
-    slices = tiling.down_slices(hidden)
-    _down_kernel[triton.cdiv(hidden, slices.rows), tokens](
+    _down_kernel[triton.cdiv(hidden, second.rows), tokens](
         *(activated, down.data, down.staged, topk_ids, topk_weights, out),
         *(top_k, experts, hidden, down.groups, down.staged_groups, width // GROUP),
         LAYOUT=down.layout,
-        ROWS=slices.rows,
-        SLICES=slices.warps,
+        ROWS=second.rows,
+        SLICES=second.warps,
         # Wide experts are whole ones, under expert parallelism, where most routes are skipped.
-        SLICES_PER_ROUTE=slices.warps if width >= slices.warps * STEP else 1,
-        num_warps=slices.warps,
-        maxnreg=slices.registers,
+        SLICES_PER_ROUTE=second.warps if width >= second.warps * STEP else 1,
+        num_warps=second.warps,
+        maxnreg=second.registers,
         **pdl,
     )
