@@ -103,7 +103,7 @@ def test_offload_and_a_draft_move_the_fit_by_their_size(doctor, config):
     plain, lighter, drafting = (
         doctor(path, *CARD, *flags)["fit"] for flags in ((), ("--cpu-offload-gb", "3"), MTP)
     )
-    assert plain["weights_gib"] - lighter["weights_gib"] == pytest.approx(3 - 3 / 75)  # staged
+    assert plain["weights_gib"] - lighter["weights_gib"] == pytest.approx(3 - 2 * 3 / 75)  # staged
     experts = 256 * 3 * 6144 * 2048 * 4.5 / 8 / 8 / GIB
     assert experts < drafting["weights_gib"] - plain["weights_gib"] < experts + 0.3
     more = drafting["bytes_per_token"]["fp8_ds_mla"] - plain["bytes_per_token"]["fp8_ds_mla"]

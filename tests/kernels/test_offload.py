@@ -52,15 +52,15 @@ def assert_is_readable(cache, layer, expert, place):
 def test_no_traffic_loses_or_mixes_up_an_expert(sampler, seed):
     chance, device = random.Random(seed), sampler.device
     experts = chance.randint(3, 9)
-    layers = [layer_of(sampler, chance.choices(list(TYPES), k=3), experts) for _ in range(2)]
+    layers = [layer_of(sampler, chance.choices(list(TYPES), k=3), experts) for _ in range(3)]
     buffer, caches = split(layers, held := chance.randint(1, experts - 1))
     routes = hits = 0
-    for _ in range(10):
+    for _ in range(8):
         popular = chance.sample(range(experts), chance.randint(1, experts))
         choices = [*popular * 4, experts, *NO_EXPERTS]
         rows = [chance.choices(choices, k=2) for _ in range(chance.choice([1, 1, 2, 70, LARGE]))]
         # A step may be given up after any layer.
-        for cache, layer in list(zip(caches, layers, strict=True))[: chance.choice([1, 2, 2])]:
+        for cache, layer in list(zip(caches, layers, strict=True))[: chance.choice([1, 2, 3, 3])]:
             before, ids = cache.places.tolist(), [each for row in rows for each in row]
             with checked_addresses(), buffer.serving(cache, ids_of(rows, device)) as places:
                 found = set(zip(ids, places.flatten().tolist(), strict=True))

@@ -79,7 +79,7 @@ class ReleasedLayer:
 
 
 def absent_counts(layers: Sequence[ReleasedLayer], budget: int) -> list[int]:
-    """Give each layer about as many of the bytes, since one buffer stages any layer's.
+    """Give each layer about as many of the bytes, since the same buffers stage any layer's.
 
     A layer keeps at least one expert on the card.
     """
@@ -100,7 +100,7 @@ def divide(layers: Sequence[ReleasedLayer], budget: int) -> tuple[int, bool]:
         layer.allocate(count, staging)
     logger.info(
         "glm5_sm120_patch: the card holds the busiest %.0f%% of the experts. The others take "
-        "%.2f GiB of host memory, and reach it through a buffer of %.2f GiB.",
+        "%.2f GiB of host memory, and reach it through two buffers of %.2f GiB.",
         *(100 - 100 * sum(counts) / total, sum(sizes) / _GIB, max(sizes) / _GIB),
     )
     return sum(sizes), sum(counts) == total - len(layers)

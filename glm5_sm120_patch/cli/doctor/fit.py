@@ -1,6 +1,7 @@
 """Weights per card, the longest context and a ceiling on speed. All of it is calculated."""
 
 import contextlib
+import functools
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
@@ -109,7 +110,7 @@ class ModelOnCards:
         is_raised = launch.offload_gib and self.moves_experts
         return launch.step_tokens or (offload.step_tokens(usual) if is_raised else usual)
 
-    @property
+    @functools.cached_property
     def moves_experts(self) -> bool:
         """Whether offloaded experts would follow the traffic, as on our kernels alone."""
         return self.is_ours and bool(self.model.gguf or four_bit.can_take(self.model.quantization))
@@ -232,9 +233,9 @@ def _calculate(setup: ModelOnCards, weights: WeightBytes, launch: Launch, tp: in
         # vLLM offloads none of a draft.
         offloaded = min(launch.offload_gib * GIB, weights.per_card(layers - drafts, tp))
         held = weights.per_card(layers | _beside_the_layers(number, launch), tp) - offloaded
-        if setup.moves_experts:  # one layer's absent experts are staged on the card
+        if setup.moves_experts:  # two layers' absent experts are staged on the card
             routed = [layer for layer in layers - drafts if weights.experts[layer]]
-            held += min(offloaded, weights.experts_per_card(routed, tp)) / max(len(routed), 1)
+            held += 2 * min(offloaded, weights.experts_per_card(routed, tp)) / max(len(routed), 1)
         heaviest, free = max(heaviest, held), max(usable - held, 0)
         sparse = layers - spec.linear_layers
         keys = len(sparse - spec.shared_layers) * key

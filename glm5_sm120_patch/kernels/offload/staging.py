@@ -1,4 +1,4 @@
-"""The buffer through which a model's absent experts reach the kernels, a layer at a time."""
+"""The two buffers through which absent experts reach the kernels. Layers take them in turn."""
 
 import contextlib
 from collections.abc import Iterator, Sequence
@@ -14,7 +14,7 @@ MOST_FETCHING_TOKENS = 256
 
 class Staging:
     def __init__(self, size: int, device: torch.device) -> None:
-        self._buffer = torch.empty(size, dtype=torch.uint8, device=device)
+        self._buffers = [torch.empty(size, dtype=torch.uint8, device=device) for _ in range(2)]
         is_gpu = device.type == "cuda"
         # In host memory, so that reading them waits for nothing, even while the engine sleeps.
         self.counts = torch.zeros(2, dtype=torch.int64, device="cpu", pin_memory=is_gpu)
@@ -24,14 +24,15 @@ class Staging:
 
     def add_layer(self, held: Sequence[Weight], absent: Sequence[Weight]) -> ExpertCache:
         """Layers come in the order in which they run."""
-        self._caches.append(ExpertCache(held, absent, self._buffer, self.counts))
+        buffer = self._buffers[len(self._caches) % 2]
+        self._caches.append(ExpertCache(held, absent, buffer, self.counts))
         return self._caches[-1]
 
     @contextlib.contextmanager
     def serving(self, cache: ExpertCache, ids: torch.Tensor) -> Iterator[torch.Tensor]:
         """Yield the places of a step's experts, which `cache.weights` holds until the exit.
 
-        After a large step the next layer's copy starts, and runs beside its attention.
+        In a large step the next layer's copy starts now, and runs beside a whole layer's work.
         """
         ahead, self._ahead = self._ahead, None
         if ahead and self._stream:
@@ -41,13 +42,13 @@ class Staging:
             return
         if ahead is not cache:
             cache.stage_all()
-        yield cache.locate(ids)
         # A graph may end between two layers, and must not leave a stream running.
         is_captured = self._stream and torch.cuda.is_current_stream_capturing()
         if cache is not self._caches[-1] and not is_captured:
             self._ahead = self._caches[self._caches.index(cache) + 1]
             with self._beside_compute():
                 self._ahead.stage_all()
+        yield cache.locate(ids)
 
     def _beside_compute(self) -> contextlib.AbstractContextManager[object]:
         if not self._stream:
