@@ -12,7 +12,7 @@ from glm5_sm120_patch.kernels.quantised import tiling
 from glm5_sm120_patch.verify import accuracy, quantised
 from glm5_sm120_patch.verify.samples import Sampler
 
-_HIDDEN, _WIDTH, _TOP_K = 4096, 256, 4
+_HIDDEN, _TOP_K = 4096, 4
 
 
 class GgufCase(NamedTuple):
@@ -23,6 +23,7 @@ class GgufCase(NamedTuple):
     hidden: int = _HIDDEN
     form: type[quantised.Quantised] = quantised.Quantised
     limit: float | None = None
+    width: int = 256
 
     @property
     def kernel(self) -> str:
@@ -40,7 +41,7 @@ class GgufCase(NamedTuple):
         ids[0, 0] = -1
         return (
             x,
-            *quantised.experts(sampler, names, self.experts, self.hidden, _WIDTH, self.form),
+            *quantised.experts(sampler, names, self.experts, self.hidden, self.width, self.form),
             weights,
             ids,
             self.limit,
@@ -83,3 +84,5 @@ def _cases(source: str, case: GgufCase, is_example: bool) -> Iterator[tuple[str,
         hidden = 1024 if tokens < few_sorted else 256
         is_checked = is_example or (case.type_name, bool(case.limit), experts) == ("NVFP4", True, 4)
         yield name, is_checked, case._replace(tokens=tokens, experts=experts, hidden=hidden)
+    wide = case._replace(tokens=1, experts=2, hidden=256, width=1024)
+    yield f"{source} experts: {case.type_name}, 1 token on wide ones", is_example, wide

@@ -8,11 +8,12 @@ import torch
 from glm5_sm120_patch import kernels
 from glm5_sm120_patch.kernels.offload.cache import ExpertCache
 from glm5_sm120_patch.kernels.offload.staging import Staging
+from glm5_sm120_patch.kernels.quantised import tiling
 from glm5_sm120_patch.kernels.quantised.weight import Weight
 from glm5_sm120_patch.verify import accuracy, quantised
 from glm5_sm120_patch.verify.samples import Sampler
 
-_EXPERTS, _HELD, _HIDDEN, _WIDTH, _TOP_K = 6, 3, 256, 256, 2
+_EXPERTS, _HELD, _WIDTH, _TOP_K = 6, 3, 256, 2
 
 
 def part_of(stack: quantised.Quantised, experts: slice | torch.Tensor) -> Weight:
@@ -41,8 +42,10 @@ class OffloadCase(NamedTuple):
     def launch_on(self, device: torch.device | str) -> tuple[torch.Tensor, torch.Tensor]:
         """Return the result and the reference's."""
         sampler = Sampler(device)
-        layer = quantised.experts(sampler, self.type_names, _EXPERTS, _HIDDEN, _WIDTH, self.form)
-        x = sampler.normal(self.tokens, _HIDDEN).bfloat16()
+        # Unsorted routes take a real layer's variants only with long rows.
+        hidden = 1024 if self.tokens * _TOP_K <= tiling.MOST_UNSORTED_ROUTES else 256
+        layer = quantised.experts(sampler, self.type_names, _EXPERTS, hidden, _WIDTH, self.form)
+        x = sampler.normal(self.tokens, hidden).bfloat16()
         shares, ids = quantised.routes(sampler, self.tokens, _EXPERTS - 1, _TOP_K)
         ids += 1  # the idle one makes way for the busiest of those that are absent
         staging, (cache,) = split([layer], _HELD)
@@ -56,5 +59,5 @@ class OffloadCase(NamedTuple):
 
 
 def all_cases() -> Iterator[tuple[str, bool, OffloadCase]]:
-    for tokens in (3, 70):
+    for tokens in (3, 10, 70):
         yield f"offloaded experts: {tokens} tokens", tokens == 3, OffloadCase(tokens)

@@ -37,7 +37,7 @@ def test_no_operand_changes_its_layout_on_the_way_to_a_product(sm, type_name):
     command = [sys.executable, "-c", COMPILE, str(sm), type_name]
     output = subprocess.run(command, env=environment, check=True, stdout=subprocess.PIPE).stdout
     products = [(code, ptx) for code, ptx in json.loads(output) if "tt.dot" in code]
-    assert len(products) == 18
+    assert len(products) == 20
     for code, ptx in products:
         assert ptx.count("cvt.f32.f16") < 2 * 128, "a thread decodes its weights more than once"
         before = code[: code.rindex("tt.dot")]

@@ -75,7 +75,7 @@ def test_no_traffic_loses_or_mixes_up_an_expert(sampler, seed):
     assert buffer.counts.tolist() == [routes, hits]
 
 
-@pytest.mark.parametrize("tokens", [3, 70, pytest.param(LARGE, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("tokens", [3, 10, 70, pytest.param(LARGE, marks=pytest.mark.slow)])
 @pytest.mark.parametrize(
     "names", [("IQ2_XS", "NVFP4", "Q6_K"), ("INT4_128", "INT4_128", "NVFP4")], ids=str
 )
@@ -116,7 +116,7 @@ def test_the_moved_runs_are_all_of_the_smallest_expert(type_name):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("tokens", [1, 40, LARGE])
+@pytest.mark.parametrize("tokens", [1, 8, 40, LARGE])
 def test_a_graph_moves_experts_by_itself(sampler, tokens):
     layers = [layer_of(sampler, ["Q4_K", "Q4_K", "NVFP4"], 64) for _ in range(3)]
     buffer, caches = split(layers, 24)

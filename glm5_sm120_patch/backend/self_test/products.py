@@ -13,7 +13,7 @@ from glm5_sm120_patch.verify.offload_case import OffloadCase
 from glm5_sm120_patch.verify.samples import Sampler
 
 # Whole blocks of every type, and long enough for the kernel variants that a real layer takes.
-_MOST_COLUMNS, _EXPERT_WIDTH, _LINEAR_ROWS = 1024, 256, 32
+_MOST_COLUMNS, _LINEAR_ROWS = 1024, 32
 _LIMIT = 0.05
 _CLAMP = 0.5  # which these sums often pass, unlike a model's own
 
@@ -34,7 +34,8 @@ def measure(
     if is_linear:
         drawn = [form.random(sampler, types[0], _LINEAR_ROWS, columns)]
     else:
-        drawn = quantised.experts(sampler, types, 1, columns, _EXPERT_WIDTH, form)
+        width = min(sample.weights[-1].shape[-1], _MOST_COLUMNS)
+        drawn = quantised.experts(sampler, types, 1, columns, width, form)
     weights = [each.weight_on(device) for each in drawn]
     kind, name = ("linear layer", "gguf_linear") if is_linear else ("experts", "gguf_experts")
     routed = tiling.MOST_SPREAD_ROUTES, tiling.MOST_UNSORTED_ROUTES
