@@ -80,6 +80,12 @@ def test_a_run_of_the_first_format_is_read(quality, tmp_path):
     assert (within["distance"], within["agreement"]) == (0.25, 0.5)
 
 
+@pytest.mark.parametrize("score", [math.nan, math.inf, -math.inf])
+def test_a_saved_score_that_is_no_number_is_refused(quality, tmp_path, score):
+    (tmp_path / "run").write_text(json.dumps(FORMAT_1 | {"log_probs": [[-1.0, score]]}))
+    assert "run is no saved run" in quality("--against", "run")["error"]
+
+
 def test_a_text_as_windows_saves_it_is_the_same_text(quality, tmp_path):
     (tmp_path / "other").write_text(TEXT, "utf-8-sig", newline="\r\n")
     quality("--save", "run")

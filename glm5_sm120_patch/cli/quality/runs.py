@@ -34,6 +34,10 @@ class Run:
     """For each prompt, that of every token but its first."""
     best_tokens: list[list[int]]
 
+    @property
+    def is_finite(self) -> bool:
+        return math.isfinite(sum(map(sum, self.log_probs)))
+
 
 def measure(client: Client, path: Path, tokens: int, context: int, earlier: Run | None) -> Run:
     """Score the start of a text. With an `earlier` run, first refuse what cannot be compared."""
@@ -54,10 +58,10 @@ def measure(client: Client, path: Path, tokens: int, context: int, earlier: Run 
         console.progress(number, len(prompts), f"a prompt of {len(prompt):,} tokens")
         scores.append(client.score(prompt))
     log_probs = [[log_prob for log_prob, _ in each] for each in scores]
-    if not all(math.isfinite(sum(each)) for each in log_probs):
-        raise Broken("the server gives log-probabilities that are no numbers. Read its log.")
     best = [[token for _, token in each] for each in scores]
     run = Run(client.model, tokens, context, _digest(text), _digest(ids), log_probs, best)
+    if not run.is_finite:
+        raise Broken("the server gives log-probabilities that are no numbers. Read its log.")
     if earlier and _lengths(earlier) != _lengths(run):
         raise Refusal("the saved run lacks some of its scores. Make it again.")
     return run
@@ -86,7 +90,8 @@ def load(path: Path) -> Run:
         run = pydantic.TypeAdapter(Run).validate_python(saved)
     except pydantic.ValidationError:
         run = None
-    if not (run and version == FORMAT and run.context > 1 and 1 < run.tokens <= MOST_TOKENS):
+    has_sizes = run and run.context > 1 and 1 < run.tokens <= MOST_TOKENS
+    if not (run and version == FORMAT and has_sizes and run.is_finite):
         raise Refusal(f"{path} is no saved run. Give --against one that --save wrote.")
     return run
 
