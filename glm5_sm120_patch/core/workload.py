@@ -13,6 +13,7 @@ MOST_TOPK, MOST_INDEXER_HEADS = 8192, 128
 PREFILL_LOGITS_BYTES, DECODE_LOGITS_BYTES = 512 << 20, 224 << 20
 _SELECTION_BYTES = 288 << 20  # covers the rest of what it takes, on any card that we serve
 INDEXER_ROWS_AT_ONCE = 4096  # of a prefill, which bounds what ranks exchange
+STAGING_BUFFERS = 2  # of absent experts: one is filled while a layer reads the other
 RESULT_BYTES = 2 * LATENT + 4
 """Attention's result and log-sum-exp, for one head of one token."""
 

@@ -10,6 +10,7 @@ from glm5_sm120_patch.backend.quantised.slices import Slice, Store, empty_bytes
 from glm5_sm120_patch.core.errors import Refusal
 from glm5_sm120_patch.core.ggml_types import packed_bytes
 from glm5_sm120_patch.core.log import logger
+from glm5_sm120_patch.core.workload import STAGING_BUFFERS
 from glm5_sm120_patch.kernels.offload.staging import Staging
 
 _GIB = 1 << 30
@@ -100,8 +101,8 @@ def divide(layers: Sequence[ReleasedLayer], budget: int) -> tuple[int, bool]:
         layer.allocate(count, staging)
     logger.info(
         "glm5_sm120_patch: the card holds the busiest %.0f%% of the experts. The others take "
-        "%.2f GiB of host memory, and reach it through two buffers of %.2f GiB.",
-        *(100 - 100 * sum(counts) / total, sum(sizes) / _GIB, max(sizes) / _GIB),
+        "%.2f GiB of host memory, and reach it through %d buffers of %.2f GiB.",
+        *(100 - 100 * sum(counts) / total, sum(sizes) / _GIB, STAGING_BUFFERS, max(sizes) / _GIB),
     )
     return sum(sizes), sum(counts) == total - len(layers)
 

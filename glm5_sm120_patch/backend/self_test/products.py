@@ -33,15 +33,15 @@ def measure(
     form, source = (quantised.Quantised, "GGUF") if is_gguf else (quantised.FourBit, "4-bit")
     if is_linear:
         drawn = [form.random(sampler, types[0], _LINEAR_ROWS, columns)]
+        counts = [1, tiling.MOST_SLICED_TOKENS + 1]
     else:
         width = min(sample.weights[-1].shape[-1], _MOST_COLUMNS)
         drawn = quantised.experts(sampler, types, 1, columns, width, form)
+        counts = [1, tiling.MOST_SPREAD_ROUTES + 1, tiling.MOST_UNSORTED_ROUTES + 1]
     weights = [each.weight_on(device) for each in drawn]
     kind, name = ("linear layer", "gguf_linear") if is_linear else ("experts", "gguf_experts")
-    routed = tiling.MOST_SPREAD_ROUTES, tiling.MOST_UNSORTED_ROUTES
     limit = {"limit": _CLAMP} if sample.limit else {}
-    for fewer in (0, tiling.MOST_SLICED_TOKENS) if is_linear else (0, *routed):
-        tokens = fewer + 1
+    for tokens in counts:
         x = sampler.normal(tokens, columns).to(dtype)
         routes = () if is_linear else quantised.routes(sampler, tokens, 1, 1)
         on_device = x.to(device), *weights, *(each.to(device) for each in routes)

@@ -13,7 +13,7 @@ from glm5_sm120_patch.cli.doctor.report import Ceiling, Finding, Fit
 from glm5_sm120_patch.core import cache_formats, vllm_traits
 from glm5_sm120_patch.core.errors import Refusal
 from glm5_sm120_patch.core.host import SPARK_SM
-from glm5_sm120_patch.core.workload import exchange_bytes, indexer_budget
+from glm5_sm120_patch.core.workload import STAGING_BUFFERS, exchange_bytes, indexer_budget
 from glm5_sm120_patch.models import tensors
 from glm5_sm120_patch.models.spec import ModelSpec
 from glm5_sm120_patch.planning import cache_format, four_bit, nvfp4, offload
@@ -233,9 +233,10 @@ def _calculate(setup: ModelOnCards, weights: WeightBytes, launch: Launch, tp: in
         # vLLM offloads none of a draft.
         offloaded = min(launch.offload_gib * GIB, weights.per_card(layers - drafts, tp))
         held = weights.per_card(layers | _beside_the_layers(number, launch), tp) - offloaded
-        if setup.moves_experts:  # two layers' absent experts are staged on the card
+        if setup.moves_experts:  # each buffer on the card stages one layer's absent experts
             routed = [layer for layer in layers - drafts if weights.experts[layer]]
-            held += 2 * min(offloaded, weights.experts_per_card(routed, tp)) / max(len(routed), 1)
+            absent = min(offloaded, weights.experts_per_card(routed, tp))
+            held += STAGING_BUFFERS * absent / max(len(routed), 1)
         heaviest, free = max(heaviest, held), max(usable - held, 0)
         sparse = layers - spec.linear_layers
         keys = len(sparse - spec.shared_layers) * key

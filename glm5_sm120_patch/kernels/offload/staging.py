@@ -1,10 +1,11 @@
-"""The two buffers through which absent experts reach the kernels. Layers take them in turn."""
+"""The buffers through which absent experts reach the kernels. Layers take them in turn."""
 
 import contextlib
 from collections.abc import Iterator, Sequence
 
 import torch
 
+from glm5_sm120_patch.core.workload import STAGING_BUFFERS
 from glm5_sm120_patch.kernels.offload.cache import ExpertCache
 from glm5_sm120_patch.kernels.quantised.weight import Weight
 
@@ -14,7 +15,9 @@ MOST_FETCHING_TOKENS = 256
 
 class Staging:
     def __init__(self, size: int, device: torch.device) -> None:
-        self._buffers = [torch.empty(size, dtype=torch.uint8, device=device) for _ in range(2)]
+        self._buffers = [
+            torch.empty(size, dtype=torch.uint8, device=device) for _ in range(STAGING_BUFFERS)
+        ]
         is_gpu = device.type == "cuda"
         # In host memory, so that reading them waits for nothing, even while the engine sleeps.
         self.counts = torch.zeros(2, dtype=torch.int64, device="cpu", pin_memory=is_gpu)
@@ -24,7 +27,7 @@ class Staging:
 
     def add_layer(self, held: Sequence[Weight], absent: Sequence[Weight]) -> ExpertCache:
         """Layers come in the order in which they run."""
-        buffer = self._buffers[len(self._caches) % 2]
+        buffer = self._buffers[len(self._caches) % STAGING_BUFFERS]
         self._caches.append(ExpertCache(held, absent, buffer, self.counts))
         return self._caches[-1]
 
